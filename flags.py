@@ -1,0 +1,249 @@
+"""The flags of train.py, and the combinations of them that are refused.
+
+Each field of `Config` is one flag. A flag that only some strategies can honour names them, and
+is refused with any other, so that no setting is ever ignored in silence. Nothing here needs torch.
+
+    from flags import parse
+
+    config = parse(["--strategy", "fsdp2", "--replicas", "2"])
+    assert config.sync == "replicas-last"
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn, get_args
+
+__all__ = ["Config", "Parser", "add_flags", "from_namespace", "parse"]
+
+STRATEGIES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2")
+DTYPES = ("float32", "bfloat16", "float16")
+DDP, FSDP1, FSDP2, FSDP = ("ddp",), ("fsdp1",), ("fsdp2",), ("fsdp1", "fsdp2")
+
+
+def flag(default: Any, help: str, **rules: Any) -> Any:
+    """`rules`: the `choices`, the `least` value, the `only` strategies, the flag that it `needs`.
+
+    A `title` starts a new section of --help.
+    """
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True)
+class Config:
+    strategy: str = flag("fsdp2", "how to use the ranks", choices=STRATEGIES, title="layout")
+    replicas: int = flag(1, "HSDP: copies of the sharded model", least=1, only=FSDP)
+    tp: int = flag(1, "tensor parallel degree", least=1, only=FSDP2)
+    sequence_parallel: bool = flag(False, "also split the sequence over tp", needs="tp")
+    ep: int = flag(1, "expert parallel degree", least=1, only=FSDP2, needs="experts")
+    grad_sync: str | None = flag(
+        None,
+        "what waits for the last micro-batch: nothing, the HSDP all-reduce, or all reduction "
+        "(default: as much as takes no more memory)",
+        choices=("every", "replicas-last", "last"),
+    )
+
+    vocab_size: int | None = flag(
+        None, "needed for a token file (default: 256, for bytes)", least=1, title="model"
+    )
+    dim: int = flag(128, "width of the residual stream", least=1)
+    layers: int = flag(4, "transformer blocks", least=1)
+    heads: int = flag(4, "query heads", least=1)
+    kv_heads: int = flag(0, "key-value heads; 0 is half of --heads if 4 divides it", least=0)
+    hidden: int = flag(0, "width of the MLP or of one expert; 0 follows --dim", least=0)
+    seq_len: int = flag(64, "tokens in a sequence", least=1)
+    experts: int = flag(0, "experts in each block; 0 is a dense model", least=0)
+    top_k: int = flag(2, "experts that each token visits", least=1, needs="experts")
+    balance: float = flag(0.01, "weight of the load-balancing loss", least=0, needs="experts")
+    tie_embeddings: bool = flag(False, "share the embedding with the head")
+    dropout: float = flag(0.0, "on each residual branch", least=0)
+
+    data: str | None = flag(
+        None,
+        "a text file or a folder of them (up to 1 GiB), or tokens as .npy or uint16 .bin "
+        "(default: Python's own help text)",
+        title="training",
+    )
+    steps: int = flag(200, "optimizer steps", least=1)
+    batch_size: int = flag(16, "sequences in a step, over all ranks", least=1)
+    micro_batch_size: int | None = flag(
+        None, "sequences in one forward on one rank (default: all of its share)", least=1
+    )
+    lr: float = flag(3e-3, "peak learning rate; it decays by cosine to a tenth", least=0)
+    warmup: int = flag(20, "steps of linear warm-up", least=0)
+    weight_decay: float = flag(0.1, "on matrices, not on norms", least=0)
+    clip: float = flag(1.0, "limit on the gradient norm; 0 is no limit", least=0)
+    seed: int = flag(0, "for weights, batches and dropout", least=0)
+
+    dtype: str | None = flag(
+        None,
+        "to compute in (default: bfloat16 on an accelerator that has it, else float32)",
+        choices=DTYPES,
+        title="memory and speed",
+    )
+    recompute: str = flag(
+        "none", "activation checkpointing", choices=("none", "full", "selective", "reentrant")
+    )
+    compile: bool = flag(False, "torch.compile each block")
+    compile_mode: str = flag(
+        "default",
+        "torch.compile's mode",
+        choices=("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+        needs="compile",
+    )
+    compile_backend: str = flag("inductor", "aot_eager needs no C++ compiler", needs="compile")
+
+    find_unused: bool = flag(False, "allow for unused parameters", only=DDP, title="wrappers")
+    sync_buffers: bool = flag(False, "copy rank 0's buffers before each forward", only=DDP)
+    reduce_dtype: str = flag("float32", "to reduce gradients in", choices=DTYPES, only=FSDP)
+    offload: bool = flag(False, "keep shards and the optimizer on the CPU", only=FSDP)
+    fsdp1_sharding: str | None = flag(
+        None,
+        "FULL_SHARD, SHARD_GRAD_OP, NO_SHARD, HYBRID_SHARD or _HYBRID_SHARD_ZERO2 "
+        "(default: FULL_SHARD, or HYBRID_SHARD with --replicas)",
+        only=FSDP1,
+    )
+    fsdp1_prefetch: str = flag("pre", "in backward", choices=("pre", "post", "none"), only=FSDP1)
+    limit_all_gathers: bool = flag(True, "keep the CPU from running far ahead", only=FSDP1)
+    use_orig_params: bool = flag(True, "show the optimizer the model's parameters", only=FSDP1)
+    reshard_after_forward: bool = flag(True, "free gathered weights until backward", only=FSDP2)
+    forward_prefetch: int = flag(0, "blocks to gather ahead; 0 is implicit", least=0, only=FSDP2)
+    backward_prefetch: int = flag(0, "the same, in backward", least=0, only=FSDP2)
+    expert_divide_factor: float | None = flag(
+        None, "divides summed expert gradients (default: what gives the mean)", least=1e-9
+    )
+    force_sum: bool = flag(False, "reduce expert gradients by SUM, with no PREMUL_SUM patch")
+
+    out: str | None = flag(
+        None, "folder for metrics and checkpoints (default: write nothing)", title="output"
+    )
+    save_every: int = flag(0, "steps between saves; the last is always saved", least=0, needs="out")
+    keep: int | None = flag(None, "checkpoints to keep (default: all)", least=1, needs="out")
+    save_form: str = flag("sharded", "or one file", choices=("sharded", "full"), needs="out")
+    resume: str | None = flag(
+        None, "a checkpoint, or with no value the newest in --out (default: start afresh)"
+    )
+    export: str | None = flag(None, "file for the final weights (default: none)")
+    init_from: str | None = flag(None, "start from exported weights (default: from --seed)")
+    eval_every: int = flag(0, "steps between validations; one always runs at the end", least=0)
+    eval_batches: int = flag(4, "batches in a validation; 0 turns it off", least=0)
+    sample_tokens: int = flag(160, "length of the sample at the end", least=0)
+    profile: bool = flag(False, "write a trace of one step for Perfetto", needs="out")
+
+    device: str | None = flag(
+        None, "(default: the best there is)", choices=("cpu", "cuda", "npu"), title="process group"
+    )
+    backend: str | None = flag(None, "(default: gloo, nccl or hccl, to suit the device)")
+    init_method: str | None = flag(None, "a tcp:// or file:// address (default: torchrun's)")
+    timeout: float = flag(600.0, "seconds to wait for a collective", least=1)
+
+    def __post_init__(self) -> None:
+        defaults = {one.name: one.default for one in fields(self)}
+        for one in fields(self):
+            value, rules, name = getattr(self, one.name), one.metadata, _spelling(one.name)
+            if value == one.default:
+                continue
+            if "least" in rules and not rules["least"] <= value < math.inf:
+                raise ValueError(
+                    f"{name} must be finite and at least {rules['least']}, not {value}"
+                )
+            if self.strategy not in rules.get("only", STRATEGIES):
+                given = name if isinstance(value, bool) else f"{name} {value}"
+                raise ValueError(
+                    f"{given} does not apply to {self.strategy}, "
+                    f"so drop it or use --strategy {' or '.join(rules['only'])}"
+                )
+            if (needs := rules.get("needs")) and getattr(self, needs) == defaults[needs]:
+                raise ValueError(f"{name} does nothing without {_spelling(needs)}, so add that")
+        for refused, message in self._conflicts():
+            if refused:
+                raise ValueError(message)
+
+    def _conflicts(self) -> list[tuple[Any, str]]:
+        has_expert_units = self.experts and (self.tp > 1 or self.ep > 1)
+        return [
+            (self.dropout >= 1, f"--dropout must be below 1, not {self.dropout}"),
+            (self.resume == "" and not self.out, "--resume needs a checkpoint's path, or --out"),
+            (
+                self.grad_sync == "replicas-last" and self.strategy != "fsdp2",
+                f"{self.strategy} has no --grad-sync replicas-last, so use every or last, or fsdp2",
+            ),
+            (
+                self.strategy == "fsdp1" and self.offload and self.grad_sync == "every",
+                "with --offload, FSDP1 keeps only its latest reduction, so use --grad-sync last",
+            ),
+            (
+                not self.use_orig_params and self.weight_decay,
+                "--no-use-orig-params would decay the norms too, so add --weight-decay 0",
+            ),
+            (
+                self.find_unused and self.recompute == "reentrant",
+                "--find-unused can't see into --recompute reentrant, so use --recompute full",
+            ),
+            (
+                self.compile_mode != "default" and self.compile_backend != "inductor",
+                "--compile-mode is for inductor, so drop it or drop --compile-backend",
+            ),
+            (
+                (self.force_sum or self.expert_divide_factor) and not has_expert_units,
+                "--force-sum and --expert-divide-factor need --experts with --ep or --tp",
+            ),
+        ]
+
+    @property
+    def sync(self) -> str:
+        """--grad-sync, or else the mode that defers most without holding more gradient memory."""
+        if self.grad_sync:
+            return self.grad_sync
+        if self.strategy == "fsdp2":
+            return "replicas-last" if self.replicas > 1 else "every"
+        if self.strategy == "fsdp1":  # under offload, "every" loses gradients
+            unsharded = (self.fsdp1_sharding or "").upper() == "NO_SHARD"
+            return "last" if unsharded or self.offload else "every"
+        return "every" if self.strategy in ("zero2", "zero3") else "last"
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises ValueError with one line where argparse would print its usage and exit."""
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for one in fields(Config):
+        rules = one.metadata
+        if "title" in rules:
+            section = parser.add_argument_group(rules["title"])
+        text = f"{', '.join(rules['only'])}: {rules['help']}" if "only" in rules else rules["help"]
+        text += "" if one.default is None else f" (default: {one.default})"
+        kind = (get_args(one.type) or [one.type])[0]  # the int of `int | None`
+        options: dict[str, Any]
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif "choices" in rules:
+            options = {"choices": rules["choices"]}
+        elif one.name == "resume":
+            options = {"nargs": "?", "const": "", "metavar": "PATH"}
+        else:
+            options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
+        section.add_argument(_spelling(one.name), default=argparse.SUPPRESS, help=text, **options)
+
+
+def from_namespace(args: argparse.Namespace) -> Config:
+    return Config(**{f.name: getattr(args, f.name) for f in fields(Config) if f.name in args})
+
+
+def parse(argv: Sequence[str] | None = None) -> Config:
+    parser = Parser(
+        usage="torchrun --nproc-per-node N train.py [flags]",
+        description="Trains a small transformer in any layout.",
+        allow_abbrev=False,
+    )
+    add_flags(parser)
+    return from_namespace(parser.parse_args(argv))
+
+
+def _spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")

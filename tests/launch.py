@@ -1,0 +1,136 @@
+"""Real processes for the tests, each launch with a deadline."""
+
+import io
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+import device
+
+ROOT = Path(__file__).resolve().parent.parent
+CPU = torch.device("cpu")
+
+# Importing torch takes seconds. A fork server does it once, so a launch takes a fraction of one.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mixtral.modeling_mixtral",
+    ]
+)
+POOLS = {}  # idle workers, by world size
+STORES = tempfile.TemporaryDirectory()
+
+
+def launch(ranks, function, *args, deadline=180):
+    """Runs `function(*args)` on `ranks` processes joined by gloo. Returns each rank's result.
+
+    The processes then wait for the next test, unless this one failed.
+    """
+    pool = POOLS.pop(ranks, None) or [*_start_workers(ranks)]
+    results, end = {}, time.monotonic() + deadline
+    try:
+        for _, pipe in pool:
+            pipe.send((function, args))
+        while waiting := [pipe for _, pipe in pool if pipe not in results]:
+            ready = wait(waiting, end - time.monotonic())
+            assert ready, f"still running after {deadline} s"
+            for pipe in ready:
+                error, results[pipe] = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+                assert not error, error
+    except BaseException:
+        for worker, _ in pool:
+            worker.kill()
+        raise
+    POOLS[ranks] = pool
+    return [results[pipe] for _, pipe in pool]
+
+
+def _start_workers(ranks):
+    store = Path(tempfile.mkdtemp(dir=STORES.name), "store")
+    for rank in range(ranks):
+        ours, theirs = CONTEXT.Pipe()
+        worker = CONTEXT.Process(target=_serve, args=(rank, ranks, store, theirs), daemon=True)
+        worker.start()
+        theirs.close()
+        yield worker, ours
+
+
+def _serve(rank, ranks, store, pipe):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+    torch.set_num_threads(1)
+    with device.process_group(CPU, init_method=store.as_uri(), timeout=150):
+        while True:
+            wait([pipe])
+            torch.manual_seed(1000 + rank)  # nothing may count on the ranks having the same seed
+            torch.compiler.reset()
+            device.unpatch_premul_sum()
+            reply = io.BytesIO()
+            try:
+                function, args = pipe.recv()
+                torch.save((None, function(*args)), reply)
+            except BaseException:
+                torch.save((f"rank {rank}: {traceback.format_exc()}", None), reply := io.BytesIO())
+            pipe.send_bytes(reply.getvalue())
+
+
+def start(*command, cwd=ROOT, env=None, stdout=subprocess.PIPE):
+    """Starts `python ...` or `torchrun ...` on the CPU, with this test run's interpreter."""
+    program, *rest = map(str, command)
+    launcher = {"python": [], "torchrun": ["-m", "torch.distributed.run"]}[program]
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+    return subprocess.Popen(
+        [sys.executable, *launcher, *rest],
+        cwd=cwd,
+        env=env,
+        text=True,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
+    )
+
+
+def finish(process, *, ok=True, deadline=240):
+    """Waits for a process from `start`, and returns its (stdout, stderr)."""
+    try:
+        out, err = process.communicate(timeout=deadline)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGTERM)  # torchrun passes it on, and then kills its workers
+        try:
+            process.communicate(timeout=40)
+        finally:
+            process.kill()
+        raise
+    assert (process.returncode == 0) == ok, f"exit status {process.returncode}\n{out}\n{err}"
+    return out, err
+
+
+def run(*command, ok=True, **options):
+    return finish(start(*command, **options), ok=ok)
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    """What "equals" means here: for each tensor, |error| <= 1e-5 |expected| + 1e-8 in L2 norm."""
+    assert got.keys() == expected.keys(), got.keys() ^ expected.keys()
+    for name, value in expected.items():
+        error, size = (got[name] - value).norm().item(), value.norm().item()
+        assert error <= tolerance * size + 1e-8, f"{name} is off by {error:.1e} in {size:.1e}"
+
+
+def gradients_seen(state):
+    """After one step of SGD with momentum, its buffers are exactly the gradients that it saw."""
+    return {key.removesuffix(".momentum_buffer"): v for key, v in state["optimizer"].items()}
