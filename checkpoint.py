@@ -43,7 +43,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as dsd
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
 
 __all__ = [
@@ -483,6 +483,13 @@ def _pop_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
     return {key: values.pop(key) for key in list(values) if isinstance(values[key], Tensor)}
 
 
+def _whole(shard: Any) -> Tensor:
+    shard = shard.to(shard.device_mesh.device_type)  # an offloaded shard can't be sent from the CPU
+    for done in range(1, shard.device_mesh.ndim):  # an axis at a time, or torch warns
+        shard = shard.redistribute(placements=[Replicate()] * done + [*shard.placements[done:]])
+    return shard.full_tensor()
+
+
 def _gather(state: dict[str, Any]) -> dict[str, Any]:
     hyperparameters = {}
     for group in state["param_groups"]:
@@ -499,8 +506,7 @@ def _gather(state: dict[str, Any]) -> dict[str, Any]:
     elsewhere = {name for earlier in names[:rank] for name in earlier}
     kept = {}
     for name, value in entries.items():
-        if isinstance(value, DTensor):  # an offloaded shard has to be on the device to be sent
-            value = value.to(value.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+        value = _whole(value) if isinstance(value, DTensor) else value
         if name not in elsewhere:
             kept[name] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
     others: list[Any] = [{}] * size

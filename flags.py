@@ -19,6 +19,7 @@ __all__ = ["Config", "Parser", "add_flags", "from_namespace", "parse"]
 
 STRATEGIES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2")
 DTYPES = ("float32", "bfloat16", "float16")
+RECOMPUTE = ("none", "full", "selective", "reentrant")
 DDP, FSDP1, FSDP2, FSDP = ("ddp",), ("fsdp1",), ("fsdp2",), ("fsdp1", "fsdp2")
 
 
@@ -82,9 +83,7 @@ class Config:
         choices=DTYPES,
         title="memory and speed",
     )
-    recompute: str = flag(
-        "none", "activation checkpointing", choices=("none", "full", "selective", "reentrant")
-    )
+    recompute: str = flag("none", "activation checkpointing", choices=RECOMPUTE)
     compile: bool = flag(False, "torch.compile each block")
     compile_mode: str = flag(
         "default",

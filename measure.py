@@ -50,9 +50,9 @@ class Collective:
 class Collectives(TorchDispatchMode):
     """While entered, appends each collective to `events`. `axes` gives names to process groups."""
 
-    def __init__(self, axes: Mapping[str, dist.ProcessGroup] | None = None) -> None:
+    def __init__(self, axes: Mapping[dist.ProcessGroup, str] | None = None) -> None:
         super().__init__()
-        self.axes = {group.group_name: name for name, group in (axes or {}).items()}
+        self.axes = axes or {}
         self.events: list[Collective] = []
 
     def counts(self) -> Counter[str]:
@@ -88,9 +88,7 @@ class Collectives(TorchDispatchMode):
             if sum(splits := named.get("input_split_sizes", [])):
                 share = 1 - splits[group.rank()] / sum(splits)
         if ranks > 1:
-            axis = self.axes.get(
-                group.group_name, "world" if group is dist.group.WORLD else "other"
-            )
+            axis = self.axes.get(group, "world" if group is dist.group.WORLD else "other")
             self.events.append(Collective(kind, axis, ranks, size, size * share))
 
 

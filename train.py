@@ -516,6 +516,12 @@ def train(job: Job, corpus: data.Corpus) -> None:
         say("sample      " + sample(job, corpus).replace("\n", "\n            "))
 
 
+def process_group(config: flags.Config, where: torch.device) -> AbstractContextManager:
+    return device.process_group(
+        where, backend=config.backend, init_method=config.init_method, timeout=config.timeout
+    )
+
+
 def refuse(message: object) -> NoReturn:
     # Usually all ranks have the same complaint. torchrun ends the others once rank 0 has made it.
     if int(os.environ.get("LOCAL_RANK", 0)):
@@ -530,8 +536,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 config = flags.parse(argv)
                 corpus = data.load_corpus(config.data, config.seq_len, config.vocab_size)
                 where = device.pick_device(config.device)
-                options = {"backend": config.backend, "init_method": config.init_method}
-                stack.enter_context(device.process_group(where, timeout=config.timeout, **options))
+                stack.enter_context(process_group(config, where))
                 job = build_job(config, where)
             except ValueError as error:  # bad input; from the loop, it would be a bug
                 raise Refusal(error) from None

@@ -74,6 +74,8 @@ def _start_workers(ranks):
 def _serve(rank, ranks, store, pipe):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # gloo spins less this way when ranks outnumber cores
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with device.process_group(CPU, init_method=store.as_uri(), timeout=150):
         while True:
             wait([pipe])

@@ -1,0 +1,306 @@
+"""The benchmarks behind docs/performance.md.
+
+    python scripts/bench.py [speed] [precision] [memory] [experts] [checkpoint] [--rounds N]
+
+Each part starts its own ranks, of one thread each. Contenders take turns step by step, in an order
+that is shuffled every round, so a slow moment of the machine falls on all alike. A ratio is the
+median over the rounds of the ratio within a round, with its quartiles.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import checkpoint
+import device
+import explain
+import measure
+import train
+import zero
+from flags import Config
+from model import Block, ModelConfig, Transformer
+
+CPU = torch.device("cpu")
+SHAPE: dict[str, Any] = {"dim": 384, "layers": 6, "heads": 6, "seq_len": 256}  # 10.8M parameters
+SIZES = {"1x": SHAPE, "10x": SHAPE | {"layers": 61}}
+CONFIG = Config(**SHAPE, batch_size=4, clip=0, lr=1e-4)
+ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
+TOKENS = torch.randint(256, (4, 256), generator=torch.Generator().manual_seed(0))
+BATCH = {"inputs": TOKENS, "labels": TOKENS.roll(-1, 1)}
+Step = Callable[[], Any]
+
+
+def race(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(rounds + 3):
+        for name in random.Random(turn).sample(list(steps), len(steps)):
+            with device.timer(CPU, with_barrier=True) as took:
+                steps[name]()
+            seconds[name] += [took()] if turn >= 3 else []  # after warming up
+    return seconds
+
+
+def ratio(these: list[float], those: list[float]) -> str:
+    low, middle, high = statistics.quantiles([a / b for a, b in zip(these, those, strict=True)])
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def milliseconds(seconds: list[float]) -> str:
+    return f"{1000 * statistics.median(seconds):.0f}"
+
+
+def sent(step: Step) -> float:
+    """Bytes through the sockets in one step, as a mean over the ranks."""
+    device.barrier()
+    before = measure.bytes_written() or 0
+    step()
+    device.barrier()
+    return device.all_reduce(float((measure.bytes_written() or 0) - before), "mean").item()
+
+
+def loss_of(model: nn.Module) -> torch.Tensor:
+    mine = slice(2 * device.rank(), 2 * device.rank() + 2)
+    logits, routing = model(BATCH["inputs"][mine])
+    loss = train.summed_cross_entropy(logits, BATCH["labels"][mine]) / 512
+    return loss + 0.01 * routing.imbalance.mean() if routing else loss
+
+
+def bare_loop(model: nn.Module, optimizer: Any = None, dtype: Any = None) -> Step:
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), **ADAMW)
+
+    def step() -> None:
+        with torch.autocast("cpu", dtype) if dtype else nullcontext():
+            loss = loss_of(model)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def train_py(**changes: Any) -> Step:
+    job = train.build_job(replace(CONFIG, **changes), CPU)
+    return lambda: job.step(1, BATCH)
+
+
+def fresh(**changes: Any) -> Transformer:
+    torch.manual_seed(0)
+    return Transformer(ModelConfig(**SHAPE | changes))
+
+
+def deepspeed_loop(stage: int) -> Step:
+    import deepspeed
+
+    model = fresh()
+    settings = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage}}
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    return lambda: (engine.backward(loss_of(engine)), engine.step())
+
+
+def speed(rounds: int) -> None:
+    def ddp() -> nn.Module:
+        return DistributedDataParallel(fresh(), gradient_as_bucket_view=True)
+
+    steps = {"no communication": bare_loop(fresh()), "torch ddp": bare_loop(ddp())}
+    model = ddp()
+    optimizer: Any = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **ADAMW)
+    steps["torch ddp + ZeroRedundancyOptimizer"] = bare_loop(model, optimizer)
+    policy = ModuleWrapPolicy([Block])
+    steps["torch fsdp1"] = bare_loop(
+        FullyShardedDataParallel(
+            fresh(), auto_wrap_policy=policy, device_id=CPU, use_orig_params=True
+        )
+    )
+    model = fresh()
+    for unit in (*model.layers, model):
+        fully_shard(unit)
+    steps["torch fsdp2"] = bare_loop(model)
+    for stage in (1, 2):
+        model = fresh()
+        optimizer = zero.ZeroOptimizer(model.parameters(), torch.optim.AdamW, stage, **ADAMW)
+        steps[f"zero.py stage {stage}"] = bare_loop(model, optimizer)
+    model = fresh()
+    zero.apply_zero3(model, model.layers)
+    steps["zero.py stage 3"] = bare_loop(model)
+    steps |= {f"train.py {name}": train_py(strategy=name) for name in ("ddp", "fsdp1", "fsdp2")}
+    if importlib.util.find_spec("deepspeed"):
+        steps |= {f"DeepSpeed stage {stage}": deepspeed_loop(stage) for stage in (1, 2, 3)}
+
+    seconds, size = race(steps, rounds), sum(p.nbytes for p in fresh().parameters())
+    rivals = {f"train.py {name}": f"torch {name}" for name in ("ddp", "fsdp1", "fsdp2")}
+    rivals |= {f"zero.py stage {n}": "torch fsdp2" if n == 3 else "torch ddp" for n in (1, 2, 3)}
+    rows = []
+    for name, times in seconds.items():
+        versus = f"{ratio(times, seconds[rivals[name]])} x {rivals[name]}" if name in rivals else ""
+        relative = ratio(times, seconds["no communication"])
+        rows.append(
+            [name, milliseconds(times), relative, f"{sent(steps[name]) / size:.2f}", versus]
+        )
+    train.say(explain.table(["speed", "ms", "/ no communication", "sent / model", ""], rows))
+
+
+def precision(rounds: int) -> None:
+    steps = {}
+    for dtype in ("float32", "bfloat16"):
+        cast = torch.bfloat16 if dtype == "bfloat16" else None
+        model = DistributedDataParallel(fresh(), gradient_as_bucket_view=True)
+        steps[f"torch ddp {dtype}"] = bare_loop(model, dtype=cast)
+        for name in ("ddp", "zero2", "zero3", "fsdp2"):
+            steps[f"train.py {name} {dtype}"] = train_py(strategy=name, dtype=dtype)
+    seconds = race(steps, rounds)
+    names = [name.removesuffix(" float32") for name in steps if name.endswith(" float32")]
+    rows = [[n, ratio(seconds[f"{n} float32"], seconds[f"{n} bfloat16"])] for n in names]
+    train.say(explain.table(["precision", "fp32 time / bf16 time"], rows))
+
+
+def moe_alone(rounds: int) -> None:
+    def passes(model: nn.Module) -> Step:
+        return lambda: (loss_of(model).backward(), model.zero_grad())
+
+    seconds = race({"dense": passes(fresh()), "8 experts": passes(fresh(experts=8))}, rounds)
+    rows = [[name, milliseconds(s), ratio(s, seconds["dense"])] for name, s in seconds.items()]
+    train.say(explain.table(["one process, no optimizer", "ms", "/ dense"], rows))
+
+
+def moe_spread(rounds: int) -> None:
+    steps = {"fsdp2": train_py(experts=8), "ep 2": train_py(experts=8, ep=2)}
+    seconds = race(steps, rounds)
+    rows = [
+        [name, milliseconds(s), ratio(s, seconds["fsdp2"]), explain.readable(sent(steps[name]))]
+        for name, s in seconds.items()
+    ]
+    train.say(explain.table(["8 experts on 2 ranks", "ms", "/ fsdp2", "sent"], rows))
+
+
+def peak_growth(action: Step) -> int:
+    """How far resident memory rises above its present level during `action`."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = device.memory_report(CPU).allocated
+    action()
+    return int(device.all_reduce(device.memory_report(CPU).peak_allocated - before, "max"))
+
+
+def memory(strategy: str, size: str) -> None:
+    warm_up = train_py(strategy=strategy, layers=1)  # loads the code, which is not the model's cost
+    warm_up()
+    config, held = replace(CONFIG, strategy=strategy, **SIZES[size]), {}
+
+    def two_steps() -> None:
+        job = train.build_job(config, CPU)
+        job.optimizer.register_step_post_hook(
+            lambda *_: held.update(
+                state=sum(measure.model_state(job.model, job.optimizer).values()),
+                count=job.parameter_count,
+            )
+        )
+        job.step(1, BATCH)
+        job.step(2, BATCH)
+
+    peak = peak_growth(two_steps)
+    stage = strategy if strategy in ("ddp", "zero1", "zero2") else "zero3"
+    formula = explain.plan(1, 2, "shardbook")["memory"][stage]
+    row = [f"{held['state'] / held['count']:.2f}", f"{formula:.0f}", explain.readable(peak)]
+    train.say(json.dumps([f"{strategy} {size}", *row]))
+
+
+def checkpoints(size: str, rounds: int) -> None:
+    job = train.build_job(replace(CONFIG, **SIZES[size]), CPU)
+    job.step(1, BATCH)
+    folder = Path(device.broadcast(tempfile.mkdtemp() if device.is_main() else None))
+
+    def bare() -> None:
+        state = dict(
+            zip(("model", "optimizer"), get_state_dict(job.model, job.optimizer), strict=True)
+        )
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "bare", sync_files=True))
+
+    def ours() -> None:
+        checkpoint.save(folder, 1, job.model, job.optimizer)
+
+    seconds: dict[Step, list[float]] = {bare: [], ours: []}
+    for turn in range(rounds):
+        for save in (bare, ours) if turn % 2 else (ours, bare):
+            if device.is_main():  # neither should pay for deleting the last round's files
+                shutil.rmtree(folder, ignore_errors=True)
+                os.sync()
+            with device.timer(CPU, with_barrier=True) as took:
+                save()
+            seconds[save].append(took())
+    growth, start = peak_growth(ours), time.perf_counter()
+    checkpoint.load(folder / "step-00000001", job.model, job.optimizer)
+    row = [size, milliseconds(seconds[ours]), ratio(seconds[ours], seconds[bare])]
+    train.say(
+        json.dumps([*row, explain.readable(growth), milliseconds([time.perf_counter() - start])])
+    )
+    device.barrier()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def spawn(ranks: int, worker: Callable[..., None], *args: Any, exact_memory: bool = False) -> str:
+    env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    if exact_memory:  # glibc then returns freed tensors at once, so resident memory is live memory
+        env["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command = [*launcher, __file__, "--worker", json.dumps([worker.__name__, *args])]
+    return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def main() -> None:
+    parts = ["speed", "precision", "memory", "experts", "checkpoint"]
+    parser = argparse.ArgumentParser(description="The benchmarks behind docs/performance.md.")
+    parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=30, help="timed rounds, at least 2")
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        name, *arguments = json.loads(args.worker)
+        with device.process_group(CPU):
+            return globals()[name](*arguments)
+    if set(args.parts) - set(parts) or args.rounds < 2:
+        parser.error(f"choose parts from {parts}, and at least 2 rounds")
+
+    if "speed" in args.parts:
+        print(spawn(2, speed, args.rounds))
+    if "precision" in args.parts:
+        print(spawn(2, precision, args.rounds))
+    if "experts" in args.parts:
+        print(spawn(1, moe_alone, args.rounds), spawn(2, moe_spread, args.rounds), sep="\n")
+    if "memory" in args.parts:
+        names = ("ddp", "zero1", "zero2", "zero3", "fsdp2")
+        rows = [spawn(2, memory, name, size, exact_memory=True) for size in SIZES for name in names]
+        header = ["memory", "state / parameter", "formula", "peak"]
+        print(explain.table(header, list(map(json.loads, rows))), end="\n\n")
+    if "checkpoint" in args.parts:
+        rounds = max(2, args.rounds // 3)
+        rows = [spawn(2, checkpoints, size, rounds, exact_memory=True) for size in SIZES]
+        header = ["checkpoint", "save ms", "/ bare dcp.save", "extra memory", "load ms"]
+        print(explain.table(header, list(map(json.loads, rows))))
+
+
+if __name__ == "__main__":
+    main()
