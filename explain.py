@@ -177,7 +177,9 @@ def measure_recompute(mode: str) -> dict[str, int]:
     parallel.apply_recompute(model, mode)
     tokens = torch.zeros(8, 64, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
-        loss, saved = measure.kept_bytes(lambda: model(tokens)[0].sum())
+        with measure.Allocations() as made:
+            loss = model(tokens)[0].sum()
+        saved = made.live()
         loss.backward()
     return {"saved_bytes": saved, "flops": counter.get_total_flops()}
 
@@ -316,14 +318,21 @@ def show_plan(params: float, ranks: int) -> str:
 
 def dry_run(config: flags.Config, ranks: int) -> Report:
     """Steps rank 0 of `ranks` on tensors with no storage and collectives that send nothing."""
-    # None of these three has a public name.
-    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-    from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # no public name
 
     if config.strategy != "fsdp2" or config.compile or config.offload:
         raise ValueError("a dry run is of --strategy fsdp2, without --compile and --offload")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        return step_on_fake_tensors(config)
+    finally:
+        dist.destroy_process_group()
+
+
+def step_on_fake_tensors(config: flags.Config) -> Report:
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # no public names
+    from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+
     job = train.build_job(config, torch.device("cpu"), materialize=lambda model: None)
     mine = math.ceil(config.batch_size / job.meshes.batch_group.size())  # as the busiest rank
     size = min(config.micro_batch_size or mine, mine)
@@ -351,7 +360,6 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
         tracker = FSDPMemTracker(job.model, optimizer)
         with tracker, measure.Collectives(axes_of(job.meshes)) as log:
             step(rounds, tracker.reset_mod_stats)
-    dist.destroy_process_group()
 
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
     sent: dict[str, float] = defaultdict(float)
@@ -359,7 +367,7 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
         sent[f"{event.kind} over {event.axis}"] += event.sent
     return {
         "parameters": job.parameter_count,
-        "ranks": ranks,
+        "ranks": device.world_size(),
         "micro_batches": [rounds, size, config.seq_len],
         "dtype": str(job.dtype).removeprefix("torch."),
         "peak": {getattr(kind, "value", kind).lower(): size for kind, size in peak.items() if size},

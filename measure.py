@@ -21,7 +21,7 @@ from the best algorithm, a ring, on n ranks:
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode  # documented, though under this name
 
-__all__ = ["Collective", "Collectives", "bytes_written", "kept_bytes", "model_state"]
+__all__ = ["Allocations", "Collective", "Collectives", "bytes_written", "model_state"]
 
 KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "broadcast")
 BOOKKEEPING = 256  # bytes; a collective this small carries counts or a norm, not the model
@@ -111,23 +111,29 @@ def model_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str,
     }
 
 
-def kept_bytes(run: Callable[[], Any]) -> tuple[Any, int]:
-    """The result of `run()`, and the bytes of the tensors that it made and that are still alive.
+class Allocations(TorchDispatchMode):
+    """Follows the tensors that are made while it is entered. `peak` is the most that `live` was.
 
-    For a forward that returns a loss, those are the activations saved for backward.
+    After a forward, the live ones are the activations that were saved for backward.
     """
-    made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = op(*args, **(kwargs or {}))
-            old = {tensor.untyped_storage() for tensor in _tensors(args)}
-            made.update({tensor.untyped_storage() for tensor in _tensors(result)} - old)
-            return result
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.peak = 0
 
-    with Watch():
-        result = run()
-    return result, sum(storage.nbytes() for storage in made)
+    def live(self) -> int:
+        return sum(storage.nbytes() for storage in self.storages)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        result = op(*args, **(kwargs or {}))
+        new = {tensor.untyped_storage() for tensor in _tensors(result)}
+        new -= {tensor.untyped_storage() for tensor in _tensors(args)}  # views, in-place results
+        self.storages.update(storage for storage in new if storage.device.type != "meta")
+        self.peak = max(self.peak, self.live())
+        return result
 
 
 def _tensors(value: Any) -> list[Tensor]:

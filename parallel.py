@@ -366,6 +366,10 @@ def apply_expert_fsdp(
                 reshard_after_forward=reshard_after_forward,
                 **policies,
             )
+            if unit is not found:
+                # By default it would prefetch the unit that ran before it. That differs between ep
+                # ranks, which would then enter their collectives in different orders and hang.
+                sharded.set_modules_to_backward_prefetch([sharded])
             sharded.set_force_sum_reduction_for_comms(force_sum)
             if shards > 1:
                 sharded.set_gradient_divide_factor(factor)

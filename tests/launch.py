@@ -37,7 +37,7 @@ POOLS = {}  # idle workers, by world size
 STORES = tempfile.TemporaryDirectory()
 
 
-def launch(ranks, function, *args, deadline=180):
+def launch(ranks, function, *args, deadline=120):
     """Runs `function(*args)` on `ranks` processes joined by gloo. Returns each rank's result.
 
     The processes then wait for the next test, unless this one failed.
@@ -76,7 +76,7 @@ def _serve(rank, ranks, store, pipe):
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # gloo spins less this way when ranks outnumber cores
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with device.process_group(CPU, init_method=store.as_uri(), timeout=150):
+    with device.process_group(CPU, init_method=store.as_uri(), timeout=60):
         while True:
             wait([pipe])
             torch.manual_seed(1000 + rank)  # nothing may count on the ranks having the same seed

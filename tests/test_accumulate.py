@@ -1,0 +1,156 @@
+"""Small cases whose answers can be worked out by hand."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from launch import launch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import accumulate
+import checkpoint
+import parallel
+import zero
+
+WRAPPERS = ["ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
+
+
+class Dot(nn.Module):
+    """Each token's loss is w . x, so the gradient is the mean of x over the valid tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(1, 2, bias=False)])
+        nn.init.zeros_(self.layers[0].weight)
+
+    def forward(self, x):
+        weight = self.layers[0](torch.ones(1, dtype=self.dtype))
+        return (x.to(self.dtype) * weight).sum(-1)
+
+
+def wrapped(kind, replicas=1, dtype=torch.float32):
+    model, mesh = Dot(), parallel.build_meshes("cpu", replicas=replicas).data
+    model.dtype = dtype
+    if kind in ("zero1", "zero2"):
+        return model, zero.ZeroOptimizer(model.parameters(), torch.optim.SGD, int(kind[-1]), lr=1)
+    if kind == "ddp":
+        model = parallel.apply_ddp(model)
+    elif kind == "zero3":
+        zero.apply_zero3(model, model.layers, dtype=dtype)
+    else:
+        model = getattr(parallel, f"apply_{kind}")(model, mesh, dtype=dtype) or model
+    return model, torch.optim.SGD(model.parameters(), lr=1)
+
+
+def micro(x, valid=1):
+    labels = torch.tensor([0] * valid + [-100] * (6 - valid))
+    return {"x": torch.tensor(x).float().expand(6, 2), "labels": labels}
+
+
+def step(model, optimizer, micro_batches, **options):
+    """Returns the result, and minus the weights: from 0 at lr 1, the sum of the gradients."""
+
+    def summed_loss(batch):
+        return model(batch["x"])[batch["labels"] != -100].sum()
+
+    result = accumulate.train_step(model, optimizer, micro_batches, summed_loss, **options)
+    state = [checkpoint.gather_state(model)["model"]]
+    dist.broadcast_object_list(state)
+    return result, (-state[0]["layers.0.weight"]).flatten().tolist()
+
+
+def worked_cases(kind):
+    first = dist.get_rank() == 0
+    for sync in ("every", "last"):
+        lone = [micro(6, 1), micro(0, 3)] if first else [micro(0, 2), micro(0, 6)]
+        result, gradient = step(*wrapped(kind), lone, sync=sync)
+        assert (result.tokens, gradient) == (12, pytest.approx([0.5, 0.5]))
+
+        thrice = [micro(6 * x) for x in (1, 2, 4)] if first else [micro(0, 3)]  # and uneven work
+        assert step(*wrapped(kind), thrice, sync=sync)[1] == pytest.approx([7, 7])
+
+    pair = wrapped(kind)
+    result, gradient = step(*pair, [micro(5, valid=0)])
+    assert (result.skipped, result.loss, gradient) == (True, 0, [0, 0])
+    assert step(*pair, [micro(5, valid=2 * first)])[1] == [5, 5]
+
+    result, gradient = step(*wrapped(kind), [micro([3, 4])], max_norm=1)
+    assert (result.grad_norm, gradient) == (pytest.approx(5), pytest.approx([0.6, 0.8]))
+
+    pair, scale = wrapped(kind), accumulate.LossScale(8, growth_interval=1)
+    result, gradient = step(*pair, [micro([math.inf if first else 1, 1])], loss_scale=scale)
+    assert (result.skipped, scale.value, gradient) == (True, 4, [0, 0])
+    result, gradient = step(*pair, [micro([3, 4])], loss_scale=scale)
+    assert (result.skipped, result.grad_norm, scale.value, gradient) == (False, 5, 8, [3, 4])
+
+    if kind in ("zero3", "fsdp1", "fsdp2"):  # in bf16, 256 + 1 is 256
+        pair = wrapped(kind, dtype=torch.bfloat16)
+        assert step(*pair, [micro(256 if first else 1)])[1] == [128.5, 128.5]
+    return True
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_weighting_masking_clipping_and_overflow(kind):
+    assert launch(2, worked_cases, kind) == [True, True]
+
+
+def clipped_with_replicas(kind):
+    result, gradient = step(*wrapped(kind, replicas=2), [micro([3, 4])], max_norm=1)
+    return [result.grad_norm, *gradient]
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_replicas_count_once_in_the_norm(kind):
+    assert launch(4, clipped_with_replicas, kind) == [pytest.approx([5, 0.6, 0.8])] * 4
+
+
+def norm_across_meshes():
+    dense = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tp"))
+    experts = init_device_mesh("cpu", (4,))
+    norms = []
+    for mesh, cuts in [(experts, [Shard(0)]), (dense, [Shard(0), Replicate()])]:
+        values = [
+            distribute_tensor(torch.tensor([3.0, 4.0]), dense["shard"], [Shard(0)]),
+            distribute_tensor(torch.tensor([12.0]), mesh, cuts),
+        ]
+        model = nn.ParameterList(map(nn.Parameter, values))
+        for parameter, value in zip(model, values, strict=True):
+            parameter.grad = value.clone()
+        norms.append(accumulate.clip_gradients(model, None))
+    return norms
+
+
+def test_the_norm_spans_meshes():
+    assert launch(4, norm_across_meshes) == [[13, 13]] * 4
+
+
+def splits():
+    generator, seen = random.Random(0), []
+    for _ in range(100):
+        rows, size = generator.randint(1, 20), generator.randint(1, 8)
+        micro_batches = accumulate.split_batch({"labels": torch.arange(rows)}, size)
+        assert all(0 < len(one["labels"]) <= size for one in micro_batches)
+        labels = torch.cat([one["labels"] for one in micro_batches])
+        seen.append((rows, len(micro_batches), labels[labels >= 0].tolist()))
+    return seen
+
+
+def test_any_batch_splits_into_equally_many_micro_batches_with_each_row_once():
+    for case in zip(*launch(3, splits), strict=True):
+        rows, counts, labels = zip(*case, strict=True)
+        assert len(set(counts)) == 1
+        assert [row for one in labels for row in one] == list(range(rows[0]))
+
+
+def refused_sync():
+    with pytest.raises(ValueError, match="only FSDP2") as caught:
+        step(*wrapped("fsdp1"), [micro(1)], sync="replicas-last")
+    return caught.type
+
+
+def test_only_fsdp2_defers_the_all_reduce_alone():
+    assert launch(2, refused_sync) == [ValueError] * 2

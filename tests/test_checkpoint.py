@@ -1,0 +1,307 @@
+import functools
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from launch import CPU, launch
+from torch import nn
+
+import checkpoint
+import data
+import device
+import flags
+import train
+from checkpoint import CheckpointError
+from model import ModelConfig, Transformer
+
+BASE = "--dim 32 --layers 2 --hidden 24 --seq-len 8 --vocab-size 257 --batch-size 5 --experts 4"
+BASE += " --tie-embeddings --dropout 0.1 --weight-decay 0"
+LAYOUTS = [
+    (1, "--strategy single"),
+    (2, "--strategy ddp --recompute full"),
+    (3, "--strategy zero1"),
+    (2, "--strategy zero2"),
+    (3, "--strategy zero3"),
+    (3, "--strategy fsdp1 --recompute reentrant"),
+    (2, "--strategy fsdp1 --no-use-orig-params --fsdp1-sharding shard_grad_op"),
+    (2, "--strategy fsdp1 --fsdp1-sharding no_shard"),
+    (4, "--strategy fsdp1 --replicas 2"),
+    (3, "--offload"),
+    (4, "--tp 2 --ep 2 --sequence-parallel"),
+    (4, "--ep 2 --replicas 2"),
+    (4, "--ep 4"),
+]
+
+
+def build(layout):
+    return train.build_job(flags.parse(f"{BASE} {layout}".split()), CPU)
+
+
+def advance(job, *steps):
+    for step in steps:
+        job.step(step, data.load_corpus(None, 8).batch(step, 5, seed=0))
+    with train.evaluating(job):  # this leaves some wrappers' weights gathered
+        job.forward(torch.ones(1, 8, dtype=torch.long))
+    return checkpoint.gather_state(job.model, job.optimizer)
+
+
+def assert_identical(got, expected):
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(got[part], expected[part], rtol=0, atol=0)
+    assert got["hyperparameters"] == expected["hyperparameters"]
+
+
+def save_and_resume(layout, folder, sharded):
+    job = build(layout)
+    saved = advance(job, 1, 2, 3)
+    path = checkpoint.save(folder, 3, job.model, job.optimizer, sharded=sharded)
+    unbroken = advance(job, 4, 5, 6)
+    job = build(layout)
+    checkpoint.load(path, job.model, job.optimizer)
+    return path, saved, unbroken, advance(job, 4, 5, 6)
+
+
+def load_each(layout, paths):
+    job, states = build(layout), []
+    advance(job, 1)  # so that there is something to overwrite
+    for path in paths:
+        checkpoint.load(path, job.model, job.optimizer)
+        states.append(checkpoint.gather_state(job.model, job.optimizer))
+    return states
+
+
+@pytest.fixture(scope="module")
+def saved_in(tmp_path_factory):
+    @functools.cache
+    def save(index):
+        ranks, layout = LAYOUTS[index % len(LAYOUTS)]
+        folder = tmp_path_factory.mktemp("layout")
+        return launch(ranks, save_and_resume, layout, folder, index % 4 != 2)[0]
+
+    return save
+
+
+@pytest.mark.parametrize("index", range(len(LAYOUTS)), ids=[name for _, name in LAYOUTS])
+def test_a_resumed_run_ends_bit_for_bit_like_an_unbroken_one(saved_in, index):
+    _, saved, unbroken, resumed = saved_in(index)
+    assert_identical(resumed, unbroken)
+    bare = Transformer(ModelConfig(layers=2, experts=4, tie_embeddings=True))
+    assert saved["model"].keys() == bare.state_dict().keys()
+    assert len(saved["optimizer"]) == 3 * len(list(bare.parameters()))
+
+
+@pytest.mark.parametrize("index", range(len(LAYOUTS)), ids=[name for _, name in LAYOUTS])
+def test_other_layouts_checkpoints_load_bit_for_bit(saved_in, index):
+    # These offsets pair every layout with every other, in one direction or the other.
+    sources = [saved_in((index + offset) % len(LAYOUTS)) for offset in range(1, 7)]
+    ranks, layout = LAYOUTS[index]
+    states = launch(ranks, load_each, layout, [source[0] for source in sources])[0]
+    for state, source in zip(states, sources, strict=True):
+        assert_identical(state, source[1])
+
+
+def small(width=3, steps=1):
+    torch.manual_seed(steps)
+    model = nn.ModuleDict({"used": nn.Linear(3, width), "idle": nn.Linear(1, 1)})
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1 * (1 + steps))
+    for _ in range(steps):
+        model["used"](torch.ones(3)).sum().backward()
+        optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.parametrize(("saved_steps", "live_steps"), [(2, 0), (0, 2), (1, 2)])
+def test_loading_restores_everything_from_any_state(tmp_path, sharded, saved_steps, live_steps):
+    source, target = small(steps=saved_steps), small(steps=live_steps)
+    extra = {"rng": torch.get_rng_state(), "note": ["text", 1.5, None]}
+    path = checkpoint.save(tmp_path, 7, *source, sharded=sharded, extra=extra, settings={"a": 1})
+    assert len(source[1].state) == (2 if saved_steps else 0), "saving changed the optimizer"
+    assert sharded or sorted(os.listdir(path)) == ["manifest.json", "state.pt"]
+    loaded = checkpoint.load(path, *target)
+    assert (loaded.step, loaded.settings, loaded.extra["note"]) == (7, {"a": 1}, extra["note"])
+    assert torch.equal(loaded.extra["rng"], extra["rng"])
+    assert_identical(checkpoint.gather_state(*target), checkpoint.gather_state(*source))
+    assert all(parameter.grad is None for parameter in target[0].parameters())
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(tmp_path):
+    path = checkpoint.save(tmp_path, 1, *small(), settings={"dim": 3})
+    renamed, (other, _) = small(), small()
+    renamed[0]["spare"] = renamed[0].pop("idle")
+    for pair, require, cause in [
+        (small(width=4, steps=2), {}, r"used.\w+ is \[3.*not \[4"),
+        (renamed, {}, "lacks spare"),
+        ((other, torch.optim.SGD(other.parameters())), {}, "which this optimizer lacks"),
+        (small(steps=2), {"dim": 4}, "has dim 3, not 4"),
+    ]:
+        before = checkpoint.gather_state(*pair)
+        with pytest.raises(CheckpointError, match=cause):
+            checkpoint.load(path, *pair, require=require)
+        assert_identical(checkpoint.gather_state(*pair), before)
+
+
+def flip(file):
+    raw = bytearray(file.read_bytes())
+    raw[len(raw) // 2] ^= 1
+    file.write_bytes(raw)
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:-1])
+
+
+@pytest.mark.parametrize("damage", [flip, truncate, Path.unlink])
+@pytest.mark.parametrize("name", ["manifest.json", "state.pt", ".metadata", "__0_0.distcp"])
+def test_damage_is_named_and_passed_over(tmp_path, name, damage):
+    pair, reports = small(), []
+    older, newer = (checkpoint.save(tmp_path, step, *pair) for step in (1, 2))
+    damage(newer / name)
+    with pytest.raises(CheckpointError, match=name):
+        checkpoint.load(newer, *pair)
+    assert checkpoint.find_latest(tmp_path, reports.append) == older
+    assert len(reports) == 1 and newer.name in reports[0] and name in reports[0]
+    damage(older / name)
+    with pytest.raises(CheckpointError, match="every checkpoint"):
+        checkpoint.find_latest(tmp_path, reports.append)
+    checkpoint.save(tmp_path, 2, *pair)  # the damaged step can be saved again
+    assert checkpoint.find_latest(tmp_path) == newer
+
+
+def reseal(path, **changes):
+    """Makes the checksums match again, as someone who had altered the files on purpose would."""
+    manifest = json.loads((path / "manifest.json").read_text()) | changes
+    for name in manifest["files"]:
+        raw = (path / name).read_bytes()
+        manifest["files"][name] = {"bytes": len(raw), "crc32": f"{zlib.crc32(raw):08x}"}
+    (path / "manifest.json").write_bytes(checkpoint._sealed(manifest))
+
+
+def test_newer_checkpoints_get_a_clear_message(tmp_path):
+    path = checkpoint.save(tmp_path, 1, *small())
+    (path / ".metadata").write_bytes(b"ctorch.distributed.checkpoint.metadata\nNovelty\n.")
+    reseal(path, torch="9.1.0")
+    with pytest.raises(CheckpointError, match=r"newer torch 9\.1\.0"):
+        checkpoint.load(path, *small())
+    reseal(path, format=2)
+    with pytest.raises(CheckpointError, match="has format 2"):
+        checkpoint.find_latest(tmp_path)
+
+
+class Marker:
+    """Makes a folder if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("where", ["metadata", "state", "tensor"])
+def test_loading_runs_no_code(tmp_path, where):
+    path, marker = checkpoint.save(tmp_path, 1, *small()), Marker(tmp_path / "ran")
+    metadata = pickle.loads((path / ".metadata").read_bytes())
+    if where == "metadata":
+        metadata.planner_data = marker
+    elif where == "state":
+        torch.save(torch.load(path / "state.pt") | {"extra": marker}, path / "state.pt")
+    else:
+        torch.save(marker, path / "__0_0.distcp")
+        for entry in metadata.storage_data.values():
+            entry.offset, entry.length = 0, (path / "__0_0.distcp").stat().st_size
+    (path / ".metadata").write_bytes(pickle.dumps(metadata))
+    reseal(path)
+    with pytest.raises(CheckpointError, match="could run code"):
+        checkpoint.load(path, *small())
+    assert not marker.path.exists()
+    with pytest.raises(CheckpointError, match="could not be loaded safely"):
+        checkpoint.save(tmp_path, 2, *small(), extra=marker)
+
+
+def test_pruning_spares_the_new_checkpoint_and_all_that_is_not_ours(tmp_path):
+    out, pair = tmp_path / "out", small()
+    for step in (2, 3, 4, 9):
+        checkpoint.save(out, step, *pair)
+    (out / "step-00000000").mkdir()
+    (out / "step-00000001").symlink_to(checkpoint.save(tmp_path / "elsewhere", 1, *pair))
+    (out / "step-00000002" / "notes.txt").write_text("mine")
+    (out / ".step-00000008.partial").mkdir()
+    checkpoint.save(out, 5, *pair, keep=2)
+    assert [int(name[5:]) for name in sorted(os.listdir(out))] == [0, 1, 2, 4, 5, 9]
+    checkpoint.save(out, 5, *pair, keep=1)
+    assert [int(name[5:]) for name in sorted(os.listdir(out))] == [0, 1, 2, 5, 9]
+
+
+def save_to_a_full_disk(folder, sharded):
+    job = build("")
+    checkpoint.save(folder, 1, job.model, job.optimizer)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if device.rank() == int(sharded):  # one rank that writes
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(CheckpointError) as caught:
+            checkpoint.save(folder, 2, job.model, job.optimizer, keep=1, sharded=sharded)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_a_failed_write_fails_on_all_ranks_and_loses_nothing(tmp_path, sharded):
+    first, second = launch(2, save_to_a_full_disk, tmp_path, sharded)
+    assert first == second and "cannot save" in first
+    assert "disk may be full" in first or "too large" in first
+    assert os.listdir(tmp_path) == [checkpoint.find_latest(tmp_path).name] == ["step-00000001"]
+
+
+def save_step(folder, step, dies):
+    job = build("")
+    if dies and device.rank() == 1:  # the kernel kills it in the middle of its file
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    return checkpoint.save(folder, step, job.model, job.optimizer, keep=1)
+
+
+def test_a_rank_that_dies_while_saving_leaves_the_older_checkpoint(tmp_path):
+    older = launch(2, save_step, tmp_path, 2, False)[0]
+    with pytest.raises((EOFError, AssertionError)):
+        launch(2, save_step, tmp_path, 4, True)
+    assert (tmp_path / ".step-00000004.partial").exists()
+    assert checkpoint.find_latest(tmp_path) == older
+    launch(2, save_step, tmp_path, 4, False)
+    assert os.listdir(tmp_path) == ["step-00000004"]
+
+
+def test_a_kill_between_the_two_renames_of_a_repeated_step_loses_nothing(tmp_path):
+    path = checkpoint.save(tmp_path, 1, *small())
+    aside = shutil.move(path, f"{path}.replaced")
+    assert checkpoint.find_latest(tmp_path) == Path(aside)
+    checkpoint.save(tmp_path, 1, *small())
+    assert os.listdir(tmp_path) == [path.name]
+
+
+FIXTURE = Path(__file__).parent / "format-1"
+
+
+def load_fixture(name, strategy):
+    argv = f"--strategy {strategy} --dim 4 --heads 2 --layers 1 --hidden 4 --tie-embeddings"
+    job = train.build_job(flags.parse(argv.split()), CPU)
+    loaded = checkpoint.load(FIXTURE / name / "step-00000002", job.model, job.optimizer)
+    return loaded, checkpoint.gather_state(job.model, job.optimizer)
+
+
+@pytest.mark.parametrize(("name", "strategy"), [("sharded", "zero2"), ("full", "fsdp2")])
+def test_format_1_always_loads(name, strategy):
+    # Written by torch 2.11 on 2 ranks. Never regenerate these files: they are the promise.
+    loaded, state = launch(3, load_fixture, name, strategy)[0]
+    assert (loaded.step, loaded.settings["dim"]) == (2, 4)
+    assert_identical(state, torch.load(FIXTURE / "full" / "step-00000002" / "state.pt"))

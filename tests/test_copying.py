@@ -1,0 +1,58 @@
+"""Each library file works alone, and the whole works as an installed package."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import textwrap
+import zipfile
+
+import pytest
+from launch import ROOT, run
+
+MODULES = {path.stem for path in ROOT.glob("*.py")}
+LIBRARY = sorted(MODULES - {"train", "explain", "test_parallel", "__main__"})
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_a_file_copied_alone_runs_the_example_in_its_docstring(tmp_path, name):
+    tree = ast.parse((ROOT / f"{name}.py").read_text())
+    imports = [a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names]
+    imports += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    assert {one.split(".")[0] for one in imports} <= {"torch", "numpy", *sys.stdlib_module_names}
+
+    lines = ast.get_docstring(tree).splitlines()
+    first = next(i for i, line in enumerate(lines) if line.startswith(("    import", "    from")))
+    example = textwrap.dedent("\n".join(x for x in lines[first:] if x[:1] in ("", " ")))
+    shutil.copy(ROOT / f"{name}.py", tmp_path)
+    (tmp_path / "example.py").write_text(example)
+    launcher = ("torchrun", "--nproc-per-node", 2) if "process_group" in example else ("python",)
+    run(*launcher, "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
+
+
+def pip(*args):
+    subprocess.run([sys.executable, "-m", "pip", "-q", *map(str, args)], check=True, timeout=300)
+
+
+def test_the_wheel_adds_one_name_and_trains(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    for path in (
+        *ROOT.glob("*.py"),
+        *(ROOT / n for n in ("pyproject.toml", "README.md", "LICENSE")),
+    ):
+        shutil.copy(path, source)
+    pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
+    (wheel,) = tmp_path.glob("*.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"shardbook"}
+
+    pip("install", "--no-deps", "--target", site, wheel)
+    (tmp_path / "model.py").write_text("raise ImportError('this is the user\\'s own model.py')")
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
+    short = ("--steps", 2, "--sample-tokens", 1)
+    assert (
+        "step 2" in run("torchrun", "--nproc-per-node", 2, "-m", "shardbook", *short, **options)[0]
+    )
+    check = "from shardbook import explain, zero; print(zero.__file__)"
+    assert str(site) in run("python", "-c", check, **options)[0]

@@ -1,0 +1,189 @@
+import copy
+import dataclasses
+import time
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from launch import CPU, launch, run
+from torch import nn
+
+import checkpoint
+import device
+import flags
+import measure
+import parallel
+import train
+from model import ModelConfig, Transformer
+
+
+def helpers():
+    me = device.rank()
+    with device.process_group(CPU) if dist.is_initialized() else torch.no_grad():
+        device.barrier()
+    reduced = [device.all_reduce(me + 1, op).item() for op in ("sum", "mean", "min", "max")]
+    last = device.broadcast({"from": me}, source=device.world_size() - 1)
+    return device.is_main(), reduced, device.gather(me), last
+
+
+def test_helpers_work_with_and_without_a_group():
+    assert helpers() == (True, [1, 1, 1, 1], [0], {"from": 0})
+    shared = [6, 2, 1, 3], [0, 1, 2], {"from": 2}
+    assert launch(3, helpers) == [(True, *shared), (False, *shared), (False, *shared)]
+
+
+def test_a_group_needs_no_launcher_and_shuts_down():
+    with device.process_group(device.pick_device("cpu"), backend="gloo"):
+        assert (dist.get_world_size(), dist.get_backend()) == (1, "gloo")
+    assert not dist.is_initialized()
+    with (
+        pytest.raises(ValueError, match="no backend nope"),
+        device.process_group(CPU, backend="nope"),
+    ):
+        pass
+
+
+def test_an_error_on_one_rank_ends_the_job(tmp_path):
+    script = tmp_path / "fail.py"
+    script.write_text(
+        "import device\n"
+        "with device.process_group(device.pick_device()):\n"
+        "    assert device.rank() == 0, 'rank one is broken'\n"
+        "    device.barrier()\n"
+    )
+    _, errors = run("torchrun", "--nproc-per-node", 2, script, env={"PYTHONPATH": "."}, ok=False)
+    assert "AssertionError: rank one is broken" in errors
+
+
+def timed():
+    with device.timer(CPU, with_barrier=True) as took:
+        time.sleep(0.2 * device.rank())
+    return took()
+
+
+def test_a_timer_with_a_barrier_waits_for_the_slowest_rank():
+    assert launch(2, timed)[0] > 0.1
+
+
+def test_the_memory_report_follows_an_allocation():
+    before = device.memory_report(CPU)
+    block = torch.ones(2**25)
+    after = device.memory_report(CPU)
+    assert after.allocated - before.allocated > 0.9 * block.nbytes
+    assert after.peak_reserved >= after.reserved
+
+
+def test_moving_a_batch_drops_nothing_and_casts_only_floats():
+    Pair = namedtuple("Pair", "x exact")
+    Box = dataclasses.make_dataclass("Box", ["x"], frozen=True)
+    x, ids = torch.ones(2), torch.ones(2, dtype=torch.long)
+    batch = {"a": [(x, ids), Pair(x, x), Box(x)], "exact": {"b": x}, "text": ["hi"], "none": None}
+    meta = torch.device("meta")
+    moved = device.to_device(batch, meta, dtype=torch.half, keep_dtype=["exact"], non_blocking=True)
+    plain, pair, box = moved["a"]
+    tensors = [*plain, pair.x, pair.exact, box.x, moved["exact"]["b"]]
+    half, single = torch.half, torch.float
+    assert [t.dtype for t in tensors] == [half, torch.long, half, single, half, single]
+    assert all(t.is_meta for t in tensors) and type(plain) is tuple
+    assert (moved["text"], moved["none"]) == (["hi"], None) and batch["a"][2].x is x
+
+
+class Foreign(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(7, 4, padding_idx=5)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 8) for _ in range(2))
+        self.norm = nn.BatchNorm1d(4)
+        self.head = nn.Linear(4, 7)
+        self.head.weight = self.embed.weight
+
+
+def materialized(weights=None, seed=0):
+    with torch.device("meta"):
+        model = Foreign()
+    materialize = device.materializer(model, CPU, weights=weights, seed=seed)
+    if dist.is_initialized():
+        parallel.apply_fsdp2(model, parallel.build_meshes("cpu", replicas=2).data)
+    materialize(model)
+    assert model.head.weight is model.embed.weight
+    shard = model.embed.weight.to_local() if dist.is_initialized() else None
+    return checkpoint.gather_state(model)["model"], shard
+
+
+def test_materialised_weights_are_the_same_in_any_layout():
+    state = torch.get_rng_state()
+    plain, _ = materialized()
+    assert torch.equal(state, torch.get_rng_state())
+    results = launch(4, materialized)
+    torch.testing.assert_close(results[0][0], plain, rtol=0, atol=0)
+    a, b, c, d = (shard for _, shard in results)
+    assert torch.equal(a, c) and torch.equal(b, d) and not torch.equal(a[:3], b)
+    assert (plain["embed.weight"].abs().sum(1) == 0).nonzero().tolist() == [[5]]
+    assert plain["norm.running_var"].eq(1).all() and plain["norm.num_batches_tracked"] == 0
+    assert (
+        plain["layers.0.self_attn.out_proj.bias"].eq(0).all()
+    )  # its parent's initialiser did that
+    assert not torch.equal(plain["layers.0.linear1.weight"], plain["layers.1.linear1.weight"])
+    assert not torch.equal(plain["head.bias"], materialized(seed=1)[0]["head.bias"])
+
+
+def test_values_can_come_from_whole_tensors():
+    weights = Foreign().state_dict()
+    without_alias = {key: value for key, value in weights.items() if key != "embed.weight"}
+    got, _ = launch(4, materialized, without_alias)[0]
+    torch.testing.assert_close(got, dict(weights), rtol=0, atol=0)
+    for bad, cause in [
+        ({k: v for k, v in weights.items() if k != "head.bias"}, "lack head.bias"),
+        (weights | {"extra": torch.ones(1)}, "have extra"),
+        (weights | {"head.bias": torch.ones(1)}, r"head.bias is \[1\]"),
+        (weights | {"head.weight": torch.ones(7, 4)}, "ties"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            materialized(bad)
+
+
+def test_tensors_in_place_are_left_alone():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta").requires_grad_(False))
+    kept, address = copy.deepcopy(model[0].weight), model[0].weight.data_ptr()
+    device.materializer(model, CPU, init=lambda m: [p.fill_(3) for p in m.parameters()])(model)
+    assert torch.equal(model[0].weight, kept) and model[0].weight.data_ptr() == address
+    assert model[1].weight.eq(3).all() and not model[1].weight.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.bool])
+def test_a_tensor_that_nothing_initialises_is_an_error(dtype):
+    model = nn.Linear(2, 2, device="meta")
+    model.register_buffer("mask", torch.ones(3, dtype=dtype, device="meta"))
+    with pytest.raises(ValueError, match="nothing initialises mask"):
+        device.materializer(model, CPU)(model)
+
+
+def rotary_after_a_bf16_forward(strategy):
+    torch.use_deterministic_algorithms(True)  # which fills new storage with NaN
+    argv = f"--strategy {strategy} --dtype bfloat16 --dim 16 --heads 2 --layers 1 --seq-len 300"
+    job = train.build_job(flags.parse(argv.split()), CPU)
+    torch.use_deterministic_algorithms(False)
+    with torch.no_grad():
+        assert job.forward(torch.zeros(1, 300, dtype=torch.long))[0].isfinite().all()
+    return next(job.model.buffers())
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp1", "fsdp2"])
+def test_buffers_are_rebuilt_and_stay_fp32(strategy):
+    cos = launch(2, rotary_after_a_bf16_forward, strategy)[0]
+    expected = next(Transformer(ModelConfig(dim=16, heads=2, seq_len=300)).buffers())
+    torch.testing.assert_close(cos, expected, rtol=0, atol=0)
+    assert not torch.equal(cos[256], cos[257])
+
+
+def peak_while_building(strategy):
+    with measure.Allocations() as made:
+        job = train.build_job(flags.Config(strategy=strategy, layers=12), CPU)
+    return made.peak / (4 * job.parameter_count)
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp1", "fsdp2"])
+def test_no_rank_ever_holds_the_whole_model(strategy):
+    for share in launch(4, peak_while_building, strategy):
+        assert 0.25 < share < 0.5  # a quarter, and a block or two in passing

@@ -1,0 +1,108 @@
+import contextlib
+import io
+import json
+
+import pytest
+import torch
+from launch import CPU, launch, run
+
+import explain
+import flags
+import measure
+import train
+
+
+def test_every_layout_agrees_with_one_process_and_with_its_formula():
+    report = launch(4, explain.compare, CPU)[0]
+    assert len(report["layouts"]) == 11
+    for name, row in report["layouts"].items():
+        assert row["agrees"], name
+        predicted = row["predicted"] | {"sent": row["predicted"]["sent_by_backend"]}
+        for key, measured in row["measured"].items():
+            assert measured == pytest.approx(predicted[key], rel=0.05), (name, key)
+    none, full, selective, _ = report["recompute"].values()
+    assert none["saved_bytes"] > selective["saved_bytes"] > 4 * full["saved_bytes"]
+    assert none["flops"] == selective["flops"] < full["flops"] < 4 / 3 * none["flops"]
+    assert max(map(len, explain.show_compare(json.loads(json.dumps(report))).splitlines())) <= 100
+
+
+def compare_a_wrong_layout():
+    wrong = {"ep": 2, "experts": 2, "expert_divide_factor": 1}
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
+        patch.setattr(explain, "layouts", lambda _: {"wrong": wrong})
+        try:
+            explain.main(["--device", "cpu"])
+        except SystemExit as stop:
+            return stop.code
+
+
+def test_a_layout_that_disagrees_fails_the_comparison():
+    assert "disagree with one process: wrong" in launch(2, compare_a_wrong_layout)[0]
+
+
+def traced(argv):
+    config = flags.parse(f"--dim 32 --layers 2 --batch-size 8 --micro-batch-size 1 {argv}".split())
+    events = explain.trace(config, CPU)
+    assert max(map(len, explain.show_trace(events).splitlines())) <= 100
+    return " ".join(event["kind"] for event in events if event.get("size", 1e9) > 256)
+
+
+def test_a_trace_shows_prefetch_and_the_deferred_all_reduce():
+    plain, ahead, experts = (
+        launch(4, traced, argv)[0]
+        for argv in (
+            "--replicas 2",
+            "--forward-prefetch 1",
+            "--experts 2 --ep 2 --forward-prefetch 1",
+        )
+    )
+    assert plain.startswith("micro-batch all-gather all-gather forward all-gather forward")
+    assert ahead.startswith("micro-batch all-gather all-gather all-gather forward forward")
+    assert experts.startswith("micro-batch" + " all-gather" * 5 + " forward")
+    assert [part.count("all-reduce") for part in plain.split("micro-batch")] == [0, 0, 3]
+
+
+def test_the_plan_gives_the_zero_papers_figures(capsys):
+    explain.main(["plan", "--params", "7.5e9", "--ranks", "64", "--json"])
+    gigabytes = {k: round(v / 1e9, 1) for k, v in json.loads(capsys.readouterr().out).items()}
+    assert gigabytes == {"ddp": 120, "zero1": 31.4, "zero2": 16.6, "zero3": 1.9}
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        "plan --params many --ranks 2",
+        "plan --params nan --ranks 2",
+        "plan --params 1e9 --ranks 0",
+        "dry-run --ranks 8 --strategy ddp",
+        "dry-run --ranks 8 --replicas 3",
+        "guess",
+    ],
+)
+def test_bad_arguments_get_one_line(argv):
+    with pytest.raises(SystemExit, match=r"^error: [^\n]+$"):
+        explain.main(argv.split())
+    assert not torch.distributed.is_initialized()
+
+
+def real_step(argv):
+    with measure.Allocations() as made:
+        job = train.build_job(config := flags.parse(argv.split()), CPU)
+        batch = torch.ones(config.batch_size, config.seq_len, dtype=torch.long)
+        job.step(1, {"inputs": batch, "labels": batch})
+        with measure.Collectives() as log:
+            job.step(2, {"inputs": batch, "labels": batch})
+    return log.sent(), measure.model_state(job.model, job.optimizer), made.peak
+
+
+@pytest.mark.parametrize("layout", ["--replicas 2", "--tp 2 --ep 2 --experts 4 --top-k 4"])
+def test_a_dry_run_matches_a_real_one(layout):
+    argv = f"--layers 2 --batch-size 8 --micro-batch-size 1 --recompute full {layout}"
+    sent, held, peak = launch(4, real_step, argv)[0]
+    report = json.loads(
+        run("python", "explain.py", "dry-run", "--ranks", 4, "--json", *argv.split())[0]
+    )
+    assert report["sent"]["total"] == pytest.approx(sent, rel=0.001)
+    assert report["peak"]["total"] == pytest.approx(peak, rel=0.05)
+    assert report["peak"]["sharded param"] == held["parameters"]
+    assert report["peak"]["optstate"] == held["optimizer"]

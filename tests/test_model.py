@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from model import Balance, ModelConfig, MoE, Rotary, Transformer
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_no_token_sees_a_later_one(experts):
+    torch.manual_seed(0)
+    model = Transformer(ModelConfig(dim=32, layers=2, experts=experts))
+    tokens = torch.randint(255, (2, 10))
+    changed = tokens + (torch.arange(10) == 6)
+    before, after = model(tokens)[0], model(changed)[0]
+    torch.testing.assert_close(before[:, :6], after[:, :6])
+    assert (before[:, 7:] - after[:, 7:]).abs().amax(-1).min() > 1e-5
+
+
+def test_rotary_scores_depend_on_distance_alone():
+    torch.manual_seed(0)
+    q, k = (Rotary(12, 8)(torch.randn(8).expand(1, 1, 12, 8))[0, 0] for _ in range(2))
+    scores = q @ k.T
+    torch.testing.assert_close(scores[1:, 1:], scores[:-1, :-1])
+    assert scores[:, 0].std() > 0.1
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 5])
+def test_experts_equal_a_loop_over_tokens(top_k):
+    torch.manual_seed(0)
+    moe, x = MoE(ModelConfig(dim=16, experts=5, top_k=top_k)), 10 * torch.randn(2, 3, 16)
+    y, _, counts = moe(x)
+    for token, got in zip(x.flatten(0, 1), y.flatten(0, 1), strict=True):
+        w = moe.experts
+        expected = sum(
+            p * (F.silu(token @ w.gate[e]) * (token @ w.up[e])) @ w.down[e]
+            for p, e in zip(*moe.router(token).softmax(-1).topk(top_k), strict=True)
+        )
+        torch.testing.assert_close(got, expected)
+    assert counts.sum(1).tolist() == [3 * top_k] * 2
+
+
+def test_balance_is_one_when_even_and_the_expert_count_when_collapsed():
+    picked = torch.stack([torch.eye(4), torch.eye(4)[[0, 0, 0, 0]]])
+    assert Balance()(picked, picked.long())[0].tolist() == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [({"dim": 30}, "multiple of 8"), ({"kv_heads": 3}, "must divide"), ({"experts": 1}, "top_k")],
+)
+def test_impossible_shapes_are_refused(sizes, cause):
+    with pytest.raises(ValueError, match=cause):
+        ModelConfig(**sizes)

@@ -1,0 +1,286 @@
+"""train.py as people run it."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import termios
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from launch import CPU, finish, launch, run, start
+from torch.distributed.run import get_args_parser
+
+import flags
+import train
+from model import ModelConfig, Transformer
+
+TINY = "--dim 16 --heads 2 --layers 1 --seq-len 8 --batch-size 4 --sample-tokens 4 --eval-batches 1"
+TWO_RANKS = ("torchrun", "--nproc-per-node", 2, "train.py")
+
+
+def main(argv):
+    """Returns what the run printed, with the message that it exited with."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        try:
+            train.main(f"{TINY} --device cpu {argv}".split())
+        except SystemExit as stop:
+            print(stop.code)
+    return out.getvalue()
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [(row["step"], row["loss"]) for row in metrics(folder)]
+
+
+def wait_for_steps(folder, count, process):
+    end, log = time.monotonic() + 120, Path(folder, "metrics.jsonl")
+    while not log.exists() or log.read_text().count("\n") < count:
+        assert process.poll() is None, process.communicate()
+        if time.monotonic() > end:
+            finish(process, deadline=0)
+        time.sleep(0.01)
+
+
+def test_the_default_run_learns_and_says_nothing_stray():
+    out, errors = run(*TWO_RANKS)
+    assert [line for line in errors.splitlines() if not line.startswith("[Gloo]")] == []
+    seen = [float(loss) for loss in re.findall(r"loss ([\d.]+)", out)]
+    assert 5.3 < seen[0] < 5.8 and seen[-2] < 2.5 and seen[-1] < 2.5
+    for word in ("device", "mesh", "units", "parameters", "memory", "validation", "sample"):
+        assert len(re.findall(f"^{word} ", out, re.M)) == 1
+    assert "tokens/s" in out and "\r" not in out
+
+
+def test_a_terminal_gets_a_bar_and_python_needs_no_launcher():
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    os.set_blocking(ours, False)
+    process = start("python", "train.py", *TINY.split(), "--steps", 3, stdout=theirs)
+    finish(process)
+    assert re.search(r"100%.*3/3.*loss.*grad norm.*tokens/s", os.read(ours, 2**16).decode())
+
+
+def test_every_flag_gets_past_torchrun_and_is_in_the_help(capsys):
+    with pytest.raises(SystemExit):
+        flags.parse(["--help"])
+    text = capsys.readouterr().out
+    names = set(re.findall(r"--[a-z][a-z\d-]+[a-z\d]\b|--[a-z]{2}\b", text))
+    assert {flags._spelling(one.name) for one in dataclasses.fields(flags.Config)} <= names
+    assert text.count("(default:") == len(dataclasses.fields(flags.Config))
+    for name in names:
+        assert get_args_parser().parse_args(["train.py", name]).training_script_args == [name]
+
+
+def refusal(argv):
+    with pytest.raises(ValueError) as caught:
+        train.build_job(flags.parse(f"--layers 1 {argv}".split()), CPU)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        ("--strategy single", "one process, not 4"),
+        ("--strategy fsdp1 --replicas 2 --grad-sync replicas-last", "no --grad-sync replicas-last"),
+        ("--strategy fsdp1 --replicas 4", "shard size 1"),
+        ("--strategy fsdp1 --offload", "only from an accelerator"),
+        ("--strategy fsdp1 --offload --grad-sync every", "latest reduction"),
+        ("--strategy fsdp1 --replicas 2 --fsdp1-sharding full_shard", "has no replicas"),
+        ("--strategy fsdp1 --fsdp1-sharding some", "no sharding 'some'"),
+        ("--strategy fsdp1 --no-use-orig-params", "--weight-decay 0"),
+        ("--strategy ddp --tp 2", "--tp 2 does not apply to ddp.*fsdp2"),
+        ("--strategy zero3 --experts 4 --ep 2", "--ep 2 does not apply to zero3"),
+        ("--strategy ddp --find-unused --recompute reentrant", "--recompute full"),
+        ("--replicas 3", r"replicas 3 does not divide 4 ranks.*\[1, 2, 4\]"),
+        ("--replicas 2 --experts 4 --ep 4", r"ep 4 does not divide 4 ranks.*\[1, 2\]"),
+        ("--tp 4", "--tp 4 does not divide 2 key-value heads, so try --tp 2"),
+        ("--tp 2 --hidden 33", "33 hidden"),
+        ("--tp 2 --sequence-parallel --seq-len 7", "7 tokens"),
+        ("--experts 6 --ep 4", r"ep 4 does not divide the 6 experts.*\[1, 2\]"),
+        ("--experts 4 --ep 2 --hidden 33", "width of 33.*multiple of 2"),
+        ("--ep 2", "without --experts"),
+        ("--keep 2", "without --out"),
+        ("--resume", "path, or --out"),
+        ("--steps 0", "at least 1"),
+        ("--lr nan", "finite"),
+        ("--dim wide", "invalid int"),
+        ("--init-from absent.pt", "No such file"),
+    ],
+)
+def test_what_cannot_work_is_refused(argv, cause):
+    for message in launch(4, refusal, argv):
+        assert re.search(cause, message) and "\n" not in message
+
+
+def test_a_refusal_under_torchrun_is_one_line():
+    _, errors = run(*TWO_RANKS, "--replicas", 3, ok=False)
+    assert errors.count("error: replicas 3 does not divide 2 ranks") == 1
+    assert 'train.py", line' not in errors
+
+
+def test_inductor_compiles_and_a_failure_names_the_flag(tmp_path):
+    argv = ("python", "train.py", *TINY.split(), "--steps", 2, "--compile", "--out")
+    no_compiler = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    failing = start(*argv, tmp_path / "failed", env=no_compiler)
+    run(*argv, tmp_path / "compiled")
+    _, errors = finish(failing, ok=False)
+    assert "so drop --compile" in errors and "Traceback" not in errors
+    launch(1, main, f"--steps 2 --out {tmp_path}/eager")
+    np.testing.assert_allclose(losses(tmp_path / "compiled"), losses(tmp_path / "eager"), rtol=1e-5)
+
+
+def test_metrics_schedule_evaluation_and_profile(tmp_path):
+    argv = "--steps 6 --warmup 2 --lr 0.01 --experts 4 --eval-every 3 --profile"
+    out = launch(2, main, f"{argv} --out {tmp_path}")[0]
+    rows = metrics(tmp_path)
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]
+    assert [rows[i]["lr"] for i in (0, 1, 3, 5)] == pytest.approx([0.005, 0.01, 0.0055, 0.001])
+    for row in rows:
+        assert row["tokens"] == 32 and row["seconds"] > 0 < row["grad_norm"]
+        assert 1 <= row["expert_load"] <= 2
+    assert out.count("validation") == 2 and "busiest expert" in out
+    trace = json.loads((tmp_path / "trace-rank1.json").read_text())
+    assert any("FSDP::all_gather" in event.get("name", "") for event in trace["traceEvents"])
+
+
+def decay_by_shape():
+    job = train.build_job(flags.Config(experts=2), CPU)
+    return {(p.ndim, g["weight_decay"]) for g in job.optimizer.param_groups for p in g["params"]}
+
+
+def test_only_matrices_decay():
+    assert launch(1, decay_by_shape)[0] == {(1, 0), (2, 0.1), (3, 0.1)}
+
+
+def test_validation_and_sample_do_not_depend_on_the_layout():
+    argv = "--steps 2 --batch-size 3 --experts 2"
+    expected = launch(1, main, f"{argv} --strategy single")[0].partition("validation")[2]
+    for layout in ("--tp 2 --ep 2 --sequence-parallel", "--strategy zero3", "--strategy fsdp1"):
+        assert launch(4, main, f"{argv} {layout}")[0].partition("validation")[2] == expected != ""
+
+
+@pytest.mark.parametrize("steps", [5, 50])
+def test_a_loss_that_stays_non_finite_stops_the_run(tmp_path, steps):
+    for out in launch(2, main, f"--lr 1e30 --steps {steps} --out {tmp_path}"):
+        assert "error: the loss or its gradient has been non-finite since step" in out
+    assert len(metrics(tmp_path)) < 15 and metrics(tmp_path)[-1]["grad_norm"] is None
+
+
+def test_a_token_file_trains(tmp_path):
+    np.arange(1000, dtype=np.uint16).tofile(tmp_path / "train.bin")
+    argv = f"--steps 1 --data {tmp_path}/train.bin --vocab-size"
+    assert re.search(r"loss 6\.9.*sample +0( \d+){4}", launch(1, main, f"{argv} 1000")[0], re.S)
+    assert "token 999, outside" in launch(1, main, f"{argv} 999")[0]
+
+
+def test_resuming(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    argv = "--steps 6 --warmup 1 --save-every 3 --dtype float16 --dropout 0.1"
+    launch(2, main, f"{argv} --out {a} --export {a}.pt --resume")
+    unbroken = metrics(a)
+    assert "has checkpoints, so add --resume" in launch(2, main, f"{argv} --out {a}")[0]
+    assert "has dim 16, not 32" in launch(2, main, f"{argv} --out {a} --resume --dim 32")[0]
+    assert "past --steps 5" in launch(2, main, f"{argv} --out {a} --resume --steps 5")[0]
+    assert "cannot be read" in launch(2, main, f"{argv} --out {a} --resume {a}/step-00000004")[0]
+    assert "cannot write to" in launch(2, main, f"--out {a}.pt/below")[0]
+    assert metrics(a) == unbroken
+
+    (a / "step-00000006" / "__1_0.distcp").unlink()
+    with open(a / "metrics.jsonl", "a") as log:
+        log.write('{"step": 7, "lo')
+    out = launch(2, main, f"{argv} --out {a} --resume --export {b}.pt")[0]
+    assert "passing over step-00000006" in out and "warning" not in out
+    assert [row | {"seconds": 0} for row in metrics(a)] == [r | {"seconds": 0} for r in unbroken]
+    torch.testing.assert_close(torch.load(f"{b}.pt"), torch.load(f"{a}.pt"), rtol=0, atol=0)
+    assert checkpoint_extra(a)["loss_scale"]["good_steps"] > 3
+
+    (tmp_path / "other.txt").write_text("other words " * 50)
+    changes = f"--batch-size 2 --data {tmp_path}/other.txt"
+    out = launch(2, main, f"{argv} --out {b} --resume {a}/step-00000003 {changes}")[0]
+    assert "batch size was 4 and is now 2" in out and "data was" in out
+
+
+def checkpoint_extra(folder):
+    return torch.load(folder / "step-00000006" / "state.pt")["extra"]
+
+
+def test_another_world_size_goes_on_with_the_same_batches(tmp_path):
+    launch(4, main, f"--steps 4 --save-every 3 --save-form full --out {tmp_path} --replicas 2")
+    unbroken = losses(tmp_path)
+    launch(
+        2, main, f"--steps 4 --out {tmp_path} --strategy zero2 --resume {tmp_path}/step-00000003"
+    )
+    np.testing.assert_allclose(losses(tmp_path), unbroken, rtol=1e-5)
+
+
+def test_exported_weights_open_anywhere_and_start_a_run(tmp_path):
+    first, second = tmp_path / "new" / "first.pt", tmp_path / "second.pt"
+    launch(4, main, f"--steps 2 --tp 2 --export {first}")
+    weights = torch.load(first, weights_only=True)
+    Transformer(ModelConfig(dim=16, heads=2, layers=1)).load_state_dict(weights)
+    launch(3, main, f"--steps 1 --lr 0 --strategy fsdp1 --init-from {first} --export {second}")
+    torch.testing.assert_close(torch.load(second), weights, rtol=0, atol=0)
+
+
+def workers_of(process):
+    children = Path(f"/proc/{process.pid}/task").glob("*/children")
+    return sorted(int(pid) for file in children for pid in file.read_text().split())
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C to torchrun", "SIGTERM to one rank"])
+def test_a_signal_saves_the_step_and_stops(tmp_path, how):
+    process = start(*TWO_RANKS, *TINY.split(), "--steps", 10**6, "--out", tmp_path)
+    wait_for_steps(tmp_path, 3, process)
+    if how.startswith("Ctrl-C"):
+        process.send_signal(signal.SIGINT)
+    else:
+        os.kill(workers_of(process)[-1], signal.SIGTERM)
+    out, _ = finish(process, ok=how.startswith("SIGTERM"), deadline=60)
+    last = metrics(tmp_path)[-1]["step"]
+    assert f"after step {last}" in out
+    assert [path.name for path in tmp_path.glob("step-*")] == [f"step-{last:08d}"]
+
+
+def test_torchrun_restarts_recover_from_a_killed_worker(tmp_path):
+    argv = f"{TINY} --steps 30 --save-every 2 --keep 2 --resume --out"
+    launch(2, main, f"{argv} {tmp_path}/unbroken")
+    command = ("torchrun", "--max-restarts", 1, *TWO_RANKS[1:], *argv.split())
+    process = start(*command, tmp_path / "killed")
+    wait_for_steps(tmp_path / "killed", 5, process)
+    os.kill(workers_of(process)[-1], signal.SIGKILL)
+    assert "resumed" in finish(process)[0]
+    assert losses(tmp_path / "killed") == losses(tmp_path / "unbroken")
+
+
+def test_kills_at_random_moments_lose_nothing():
+    out, _ = run("python", "scripts/kill_test.py", "--kills", 2)
+    assert "2 of 2 killed runs" in out
+
+
+def test_two_nodes_and_a_resume_on_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    argv = f"{TINY} --steps 4 --save-every 2 --out {tmp_path}"
+    cluster = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    nodes = [
+        start("torchrun", *f"{cluster} --node-rank {n} train.py {argv} --replicas 2".split())
+        for n in (0, 1)
+    ]
+    outputs = [finish(node)[0] for node in nodes]
+    assert "replicas 2 x shard 2" in outputs[0] and "mesh" not in outputs[1]
+    unbroken = losses(tmp_path)
+    launch(2, main, f"{argv} --resume {tmp_path}/step-00000002")
+    np.testing.assert_allclose(losses(tmp_path), unbroken, rtol=1e-5)

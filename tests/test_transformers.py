@@ -1,0 +1,141 @@
+"""The library files on models that nobody here wrote."""
+
+import functools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from launch import CPU, assert_same, gradients_seen, launch, run
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+import accumulate
+import checkpoint
+import device
+import model_parallel
+import parallel
+import zero
+
+COMMON = {"vocab_size": 52, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 16}
+COMMON |= {"tie_word_embeddings": True, "bos_token_id": 1, "eos_token_id": 1}
+LLAMA = COMMON | {"intermediate_size": 24, "num_key_value_heads": 2, "pad_token_id": 0}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**LLAMA),
+    "gpt2": lambda: transformers.GPT2Config(**COMMON, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
+    "mixtral": lambda: transformers.MixtralConfig(**LLAMA, num_local_experts=4),
+}
+TP_PLAN = {
+    "model.layers.*.self_attn.[qkv]_proj": "colwise",
+    "model.layers.*.self_attn.o_proj": "rowwise",
+    "model.layers.*.mlp.gate_proj": "colwise",
+    "model.layers.*.mlp.up_proj": "colwise",
+    "model.layers.*.mlp.down_proj": "rowwise",
+    "model.embed_tokens": ColwiseParallel(output_layouts=Replicate()),
+    "lm_head": RowwiseParallel(input_layouts=Replicate()),
+}
+
+
+def padded_batch():
+    tokens = torch.randint(1, 52, (5, 9), generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(9) < torch.tensor([[9], [2], [6], [9], [4]])
+    return {"input_ids": tokens * mask, "mask": mask, "labels": tokens.masked_fill(~mask, -100)}
+
+
+def on_meta(name):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(not re.search(r"\.0\.(input_layernorm|ln_1)|wpe", key))
+    return model
+
+
+@functools.cache
+def one_process(name):
+    """Built in transformers' usual way, buffers and loss included. Only the weights are ours."""
+    ours, model = on_meta(name), transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
+    device.materializer(ours, CPU)(ours)
+    for key, value in model.state_dict().items():  # and they follow its own initialiser
+        assert ours.state_dict()[key].std() == pytest.approx(value.std().item(), rel=0.35), key
+    model.load_state_dict(ours.state_dict())
+    batch = padded_batch()
+    model(batch["input_ids"], attention_mask=batch["mask"], labels=batch["labels"]).loss.backward()
+    return {k: p.grad for k, p in model.named_parameters() if ours.get_parameter(k).requires_grad}
+
+
+def build(name, strategy, recompute):
+    model, meshes = on_meta(name), parallel.build_meshes("cpu", tp=2 if strategy == "tp" else 1)
+    materialize = device.materializer(model, CPU)
+    if strategy == "tp":
+        model_parallel.apply_tp(model, meshes.tp, TP_PLAN)
+    parallel.apply_recompute(model, recompute)
+    if strategy == "fsdp1":
+        model = parallel.apply_fsdp1(model, meshes.data, materialize=materialize)
+    elif strategy in ("fsdp2", "tp"):
+        parallel.apply_fsdp2(model, meshes.data)
+    elif strategy == "zero3":
+        zero.apply_zero3(model, parallel.find_blocks(model), device_type="cpu")
+    materialize(model)
+    model = parallel.apply_ddp(model) if strategy == "ddp" else model
+    make = torch.optim.SGD
+    if strategy in ("zero1", "zero2"):
+        make = functools.partial(zero.ZeroOptimizer, optimizer_class=make, stage=int(strategy[-1]))
+    return model, make(model.parameters(), lr=0.1, momentum=0.9), meshes.batch_group
+
+
+def step(model, optimizer, group):
+    def summed_loss(micro):
+        logits = model(micro["input_ids"], attention_mask=micro["mask"]).logits
+        return F.cross_entropy(
+            logits[:, :-1].flatten(0, 1), micro["labels"].flatten(), reduction="sum"
+        )
+
+    batch = padded_batch()
+    micro_batches = accumulate.split_batch(batch | {"labels": batch["labels"][:, 1:]}, 2, group)
+    accumulate.train_step(model, optimizer, micro_batches, summed_loss, group=group)
+    return checkpoint.gather_state(model, optimizer)
+
+
+def train_and_save(folder, *layout):
+    model, optimizer, group = build(*layout)
+    first = step(model, optimizer, group)
+    return first, checkpoint.save(folder, 1, model, optimizer), step(model, optimizer, group)
+
+
+def resume(path, *layout):
+    model, optimizer, group = build(*layout)
+    checkpoint.load(path, model, optimizer)
+    return step(model, optimizer, group)
+
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
+CASES = [
+    (name, strategy, ["full", "selective", "reentrant"][(i + j) % 3])
+    for i, name in enumerate(CONFIGS)
+    for j, strategy in enumerate(STRATEGIES)
+]
+
+
+@pytest.mark.parametrize("layout", [*CASES, ("llama", "tp", "full")], ids="-".join)
+def test_gradients_equal_one_process_and_a_checkpoint_resumes_elsewhere(tmp_path, layout):
+    first, path, second = launch(2, train_and_save, tmp_path, *layout)[0]
+    assert_same(gradients_seen(first), one_process(layout[0]))
+    resumed = launch(4 if "tp" in layout else 3, resume, path, *layout)[0]
+    assert_same(resumed["model"], second["model"])
+    assert_same(resumed["optimizer"], second["optimizer"])
+
+
+def test_the_worked_example(tmp_path):
+    base, tuned = tmp_path / "base", tmp_path / "tuned"
+    config = transformers.LlamaConfig(**LLAMA | {"vocab_size": 384, "initializer_range": 0.5})
+    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(base)
+    vocabulary = {letter: i for i, letter in enumerate("abcdefghijklmnopqrstuvwxyzĠ")}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(base)
+    script = ("torchrun", "--nproc-per-node", 2, "scripts/finetune_hf.py")
+    out, _ = run(*script, "--model", base, "--out", tuned, "--steps", 2, "--check")
+    ours, plain = map(float, re.findall(r"loss ([\d.]+)", out)[:2])
+    assert ours == pytest.approx(plain, rel=1e-5)
+    before, after = (transformers.LlamaForCausalLM.from_pretrained(f) for f in (base, tuned))
+    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
+    assert after.lm_head.weight is after.model.embed_tokens.weight

@@ -1,0 +1,162 @@
+"""parallel.py and model_parallel.py on models other than ours."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from launch import CPU, assert_same, gradients_seen, launch
+from torch import nn
+
+import accumulate
+import checkpoint
+import device
+import flags
+import model_parallel
+import parallel
+import train
+from model import ModelConfig, Transformer
+
+
+def test_blocks_by_class_by_pattern_or_by_guess():
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
+    model = nn.TransformerEncoder(layer, 3, norm=nn.LayerNorm(8))
+    for choice in (None, "layers.*", nn.TransformerEncoderLayer, ["layers.[01]", "layers.2"]):
+        assert parallel.find_blocks(model, choice) == list(model.layers)
+    for choice in ("layer", nn.Conv1d, ["layers.*", "blocks.*"]):
+        with pytest.raises(ValueError, match="matches no module"):
+            parallel.find_blocks(model, choice)
+    plain = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+    assert parallel.find_blocks(plain) == [plain[0], plain[2]]
+    with pytest.raises(ValueError, match="no list of blocks"):
+        parallel.find_blocks(plain[0])
+
+
+@pytest.mark.parametrize("mode", ["full", "selective", "reentrant"])
+def test_recompute_keeps_dropout_masks_and_survives_a_frozen_input(mode):
+    torch.manual_seed(0)
+    plain = Transformer(ModelConfig(dim=32, layers=2, dropout=0.5))
+    plain.embed.requires_grad_(False)
+    wrapped = copy.deepcopy(plain)
+    parallel.apply_recompute(wrapped, mode)
+    gradients, calls = [], []
+    for model in (plain, copy.deepcopy(wrapped)):
+        model.layers[0].attention.register_forward_pre_hook(lambda *_: calls.append(1))
+        torch.manual_seed(1)
+        model(torch.arange(16).view(2, 8))[0].square().sum().backward()
+        gradients.append({name: p.grad for name, p in model.layers.named_parameters()})
+    assert_same(*gradients)
+    assert len(calls) == 3  # once in the plain model, and twice with recompute
+
+
+def compiled_calls(layout):
+    calls = []
+
+    def backend(graph, _):
+        return lambda *args: (calls.append(1), graph(*args))[1]
+
+    torch._dynamo.register_backend(backend, name := f"counting{id(calls)}{layout}")
+    argv = f"--dim 32 --layers 2 {layout} --compile".split()
+    job = train.build_job(flags.parse([*argv, "--compile-backend", name]), CPU)
+    job.forward(torch.ones(1, 8, dtype=torch.long))
+    return len(calls)
+
+
+@pytest.mark.parametrize("mode", ["full", "selective"])
+@pytest.mark.parametrize("layout", ["", "--experts 4 --ep 2"])
+def test_compiled_graphs_really_run_under_recompute(layout, mode):
+    assert launch(2, compiled_calls, f"{layout} --recompute {mode}")[0] >= 2
+
+
+def batch_norm_means(sync_buffers):
+    model = nn.ModuleDict({"norm": nn.BatchNorm1d(1), "unused": nn.Linear(1, 1)})
+    model.forward = model["norm"].forward
+    ddp = parallel.apply_ddp(model, find_unused=True, sync_buffers=sync_buffers)
+    for _ in range(2):
+        ddp(torch.full((2, 1), float(dist.get_rank()))).sum().backward()
+    return model["norm"].running_mean.item()
+
+
+def test_ddp_options():
+    assert launch(2, batch_norm_means, False) == pytest.approx([0, 0.19])
+    assert launch(2, batch_norm_means, True) == pytest.approx([0, 0.1])
+
+
+def refusals():
+    mesh = parallel.build_meshes("cpu").data
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    attempts = [
+        lambda: parallel.apply_fsdp1(model, mesh),
+        lambda: parallel.apply_fsdp2(model, mesh),
+        lambda: parallel.apply_prefetch(model),
+        lambda: model_parallel.apply_tp(model, mesh, {"0": "colwise"}),
+        lambda: model_parallel.apply_tp(model, mesh, {"0": "sideways"}),
+        lambda: model_parallel.apply_ep(model, mesh, "experts"),
+    ]
+    return [str(pytest.raises(ValueError, attempt).value) for attempt in attempts]
+
+
+def test_what_cannot_work_is_refused():
+    causes = ["are tied", "are tied", "needs FSDP2", "the 3 features", "role", "matches no module"]
+    for message, cause in zip(launch(2, refusals)[0], causes, strict=True):
+        assert cause in message
+
+
+class ListOfExperts(nn.Module):
+    """The way many models write it. A token's first feature names its expert."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 4)])
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(4)
+        )
+
+    def forward(self, x):
+        hidden, y = self.layers[0](x), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            rows = (x[:, 0] == index).nonzero().flatten()
+            y = y.index_add(0, rows, expert(hidden[rows]))
+        return y
+
+
+def list_of_experts(ep, replicas=1):
+    with torch.device("meta"):
+        model = ListOfExperts()
+    materialize = device.materializer(model, CPU)
+    if ep:
+        meshes = parallel.build_meshes("cpu", replicas=replicas, ep=ep)
+        model_parallel.apply_ep(model, meshes.ep, "experts")
+        parallel.apply_expert_fsdp(model, meshes.expert_data, "experts", force_sum=True)
+        parallel.apply_fsdp2(model, meshes.data, blocks="layers.*")
+    materialize(model)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def step_list_of_experts(folder, ep=0, replicas=1):
+    model, optimizer = list_of_experts(ep, replicas)
+    x = torch.arange(32.0).view(8, 4).sin()
+    x[:, 0] = torch.tensor([0, 0, 1, 3, 3, 3, 0, 1])  # expert 2 is idle, and each rank skips some
+    micro_batches = accumulate.split_batch({"x": x, "labels": torch.zeros(8)}, 2)
+    result = accumulate.train_step(
+        model, optimizer, micro_batches, lambda b: model(b["x"]).square().sum()
+    )
+    checkpoint.save(folder, ep, model, optimizer)
+    return result.grad_norm, checkpoint.gather_state(model, optimizer)
+
+
+def load_list_of_experts(path):
+    checkpoint.load(path, *(pair := list_of_experts(ep=4)))
+    return checkpoint.gather_state(*pair)
+
+
+@pytest.mark.parametrize(("ep", "replicas"), [(2, 1), (4, 1), (2, 2)])
+def test_a_module_list_of_experts(tmp_path, ep, replicas):
+    expected_norm, expected = step_list_of_experts(tmp_path)
+    results = launch(4, step_list_of_experts, tmp_path, ep, replicas)
+    assert [norm for norm, _ in results] == pytest.approx([expected_norm] * 4, rel=1e-5)
+    assert_same(gradients_seen(results[0][1]), gradients_seen(expected))
+    loaded = launch(4, load_list_of_experts, tmp_path / f"step-{ep:08d}")[0]
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(loaded[part], results[0][1][part], rtol=0, atol=0)

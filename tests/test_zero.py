@@ -1,0 +1,224 @@
+"""zero.py beside the plain optimizer that it stands in for, in ordinary loops."""
+
+import copy
+import gc
+import io
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+from launch import CPU, assert_same, launch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint as recompute
+
+import device
+import flags
+import train
+from zero import ZeroOptimizer, apply_zero3
+
+
+class Odd(nn.Module):
+    """Tied, frozen, unused, scalar and one-row parameters, and one that only rank 0 uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(3))
+        self.layers[2].linear.weight = self.layers[0].linear.weight
+        self.layers[1].norm.requires_grad_(False)
+        self.scale = nn.Parameter(torch.tensor(0.5))
+        self.unused = nn.Linear(3, 3)
+        self.head = nn.Linear(5, 1)
+
+    def forward(self, x, rank):
+        for layer in self.layers:
+            x = layer(x, rank)
+        return (self.scale * self.head(x)).square().mean()
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(5), nn.Linear(5, 5)
+        self.rare = nn.Parameter(torch.randn(5, 2).T)  # and not contiguous
+
+    def forward(self, x, rank):
+        return x + self.linear(self.norm(x)).tanh() + (self.rare.prod(0) if rank == 0 else 0)
+
+
+def groups(model):
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    rest = [p for p in model.parameters() if p.ndim < 2]
+    return [{"params": matrices, "weight_decay": 0.1}, {"params": rest, "lr": 0.02}]
+
+
+def whole(model):
+    state = model.state_dict()
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
+
+
+def twins(stage, kind, **settings):
+    """A sharded model with its optimizer, and a plain pair that starts from rank 0's weights."""
+    model = Odd()
+    plain = device.broadcast(copy.deepcopy(model))
+    if stage == 3:
+        apply_zero3(model, model.layers)
+        optimizer = kind(groups(model), **settings)
+    else:
+        optimizer = ZeroOptimizer(groups(model), kind, stage, bucket_bytes=64, **settings)
+    settings.pop("fused", None)
+    return model, optimizer, plain, kind(groups(plain), **settings)
+
+
+def backward(model, plain, seed):
+    inputs = torch.randn(device.world_size(), 4, 5, generator=torch.Generator().manual_seed(seed))
+    model(inputs[device.rank()], device.rank()).backward()
+    (sum(plain(x, rank) for rank, x in enumerate(inputs)) / len(inputs)).backward()
+
+
+def random_loop(stage, kind, settings):
+    model, optimizer, plain, reference = twins(stage, kind, lr=0.05, **settings)
+    schedulers = [torch.optim.lr_scheduler.StepLR(one, 2, 0.5) for one in (optimizer, reference)]
+    choose = random.Random(stage)
+    for step in range(6):
+        set_to_none, count = choose.random() < 0.5, choose.randint(1, 3)
+        optimizer.zero_grad(set_to_none)
+        reference.zero_grad(set_to_none)
+        for index in range(count):
+            defer = index < count - 1 and choose.random() < 0.5
+            with (model if stage == 3 else optimizer).no_sync() if defer else nullcontext():
+                backward(model, plain, 10 * step + index)
+        if stage < 3:
+            expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
+            torch.testing.assert_close(optimizer.clip_grad_norm_(0.3), expected)
+        for one in (optimizer, reference, *schedulers):
+            one.step()
+    assert model.unused.weight not in optimizer.state or kind is torch.optim.Adagrad
+    assert [g["lr"] for g in optimizer.param_groups] == [g["lr"] for g in reference.param_groups]
+    return whole(model), plain.state_dict()
+
+
+OPTIMIZERS = [
+    (torch.optim.SGD, {"momentum": 0.9}),
+    (torch.optim.AdamW, {"eps": 1e-3, "fused": True}),  # a large eps, so as not to magnify rounding
+    (torch.optim.Adagrad, {"initial_accumulator_value": 0.1}),
+]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(("kind", "settings"), OPTIMIZERS, ids=["SGD", "AdamW", "Adagrad"])
+def test_an_ordinary_loop_gives_the_plain_optimizers_weights(stage, kind, settings):
+    for got, expected in launch(3, random_loop, stage, kind, settings):
+        assert_same(got, expected)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_one_process_needs_no_group(stage):
+    torch.manual_seed(0)
+    assert_same(*random_loop(stage, *OPTIMIZERS[0]))
+
+
+def round_trip(stage):
+    model, optimizer, plain, reference = twins(stage, torch.optim.Adam, lr=0.05, eps=1e-3)
+    for step in range(3):
+        backward(model, plain, step)
+        for one in (optimizer, reference):
+            one.step()
+            one.zero_grad()
+        saved, expected = optimizer.state_dict(), reference.state_dict()
+        assert saved["param_groups"] == expected["param_groups"]
+        assert saved["state"].keys() == expected["state"].keys()
+        moment = saved["state"][0]["exp_avg"]
+        assert len(moment.to_local()) == [1, 1, 0][device.rank()]
+        torch.testing.assert_close(moment.full_tensor(), expected["state"][0]["exp_avg"])
+
+        torch.save(expected if step else saved, file := io.BytesIO())  # a plain one's loads too
+        _still_alive, optimizer = optimizer, ZeroOptimizer(groups(model), torch.optim.Adam, stage)
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    assert optimizer.param_groups[1]["params"][0] is model.scale
+    return whole(model), plain.state_dict()
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_state_dicts_have_torchs_layout_and_round_trip(stage):
+    assert_same(*launch(3, round_trip, stage)[2])
+
+
+def changing_loop(stage):
+    model, optimizer, plain, reference = twins(stage, torch.optim.SGD, lr=0.05)
+    for step in range(4):
+        for one, its_optimizer in ((model, optimizer), (plain, reference)):
+            one.zero_grad()  # through the model, as many loops do
+            one.layers[1].norm.requires_grad_(step in (1, 2))
+            if step == 2:
+                one.head.bias = nn.Parameter(torch.ones(1))
+                its_optimizer.add_param_group({"params": [one.head.bias]})
+        backward(model, plain, step)
+        optimizer.step()
+        reference.step()
+    return whole(model), plain.state_dict()
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_parameters_may_be_added_frozen_and_thawed(stage):
+    assert_same(*launch(2, changing_loop, stage)[1])
+
+
+def recomputed_from_outside(stage, reentrant):
+    model, optimizer, plain, reference = twins(stage, torch.optim.SGD, lr=0.05)
+
+    def forward(x, rank):
+        x = x * model.scale
+        for layer in model.layers:
+            x = recompute(layer, x, 0, use_reentrant=reentrant)
+        return x.square().mean()
+
+    def plain_forward(x, rank):
+        x = x * plain.scale
+        for layer in plain.layers:
+            x = layer(x, 0)
+        return x.square().mean()
+
+    model.forward, plain.forward = forward, plain_forward
+    backward(model, plain, 0)
+    optimizer.step()
+    reference.step()
+    return whole(model), plain.state_dict()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_weight_shared_by_recomputed_blocks(stage, reentrant):
+    assert_same(*launch(2, recomputed_from_outside, stage, reentrant)[0])
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "Muon", "Adafactor"])
+def test_optimizers_that_look_across_rows_are_refused(name):
+    with pytest.raises(ValueError, match=f"{name} is not element-wise"):
+        ZeroOptimizer([nn.Parameter(torch.ones(2, 2))], getattr(torch.optim, name), lr=1e-6)
+
+
+def live_bytes():
+    gc.collect()
+    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter)]
+    return sum(s.nbytes() for s in {t.untyped_storage() for t in tensors if not t.is_meta})
+
+
+def bytes_per_parameter(strategy):
+    """Counts every live tensor, so nothing can hide in a buffer."""
+    before, seen = live_bytes(), {}
+    job = train.build_job(flags.Config(strategy=strategy, dim=256, layers=6, seq_len=4), CPU)
+    batch = dict.fromkeys(("inputs", "labels"), torch.ones(4, 4, dtype=torch.long))
+    job.step(1, batch)
+    job.optimizer.register_step_pre_hook(lambda *_: seen.update(step=live_bytes()))
+    job.model.embed.register_full_backward_pre_hook(lambda *_: seen.update(backward=live_bytes()))
+    job.step(2, batch)
+    return {when: (size - before) / job.parameter_count for when, size in seen.items()}
+
+
+@pytest.mark.parametrize(("stage", "formula"), [(1, 8 + 8 / 4), (2, 4 + 12 / 4), (3, 16 / 4)])
+def test_memory_follows_the_formula_even_during_backward(stage, formula):
+    for held in launch(4, bytes_per_parameter, f"zero{stage}"):
+        assert held["step"] == pytest.approx(formula, rel=0.05)
+        assert held["backward"] < formula + 2.5  # buffers for a bucket or two; whole would be + 3
