@@ -425,10 +425,10 @@ class _SafeReader(dcp.FileSystemReader):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    RECORDS = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")
-    RECORDS += ("TensorStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING")
+    RECORDS = "Metadata MetadataIndex StorageMeta TensorProperties TensorStorageMetadata"
+    RECORDS += " ChunkStorageMetadata _MEM_FORMAT_ENCODING"
     ALLOWED = frozenset(
-        {("torch.distributed.checkpoint.metadata", name) for name in RECORDS}
+        {("torch.distributed.checkpoint.metadata", name) for name in RECORDS.split()}
         | {("torch.distributed.checkpoint.filesystem", "_StorageInfo")}
         | {("torch.serialization", "_get_layout"), ("torch", "Size")}
     )
@@ -491,7 +491,7 @@ def _whole(shard: Any) -> Tensor:
 
 
 def _gather(state: dict[str, Any]) -> dict[str, Any]:
-    hyperparameters = {}
+    hyperparameters: dict[str, Any] = {}
     for group in state["param_groups"]:
         settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
         settings = {k: v for k, v in settings.items() if k not in _KERNEL_CHOICES}

@@ -103,7 +103,7 @@ def process_group(
     if init_method or "RANK" in os.environ:
         store, _, _ = next(dist.rendezvous(init_method or "env://", me, size, timeout=limit))
         store.set_timeout(limit)
-        store = _fresh_namespace(store, me, size)
+        store = _fresh_namespace(store, me, size, timeout)
     else:
         store = dist.HashStore()
     dist.init_process_group(backend, store=store, rank=me, world_size=size, timeout=limit)
@@ -114,7 +114,7 @@ def process_group(
     dist.destroy_process_group()
 
 
-def _fresh_namespace(store: dist.Store, me: int, size: int) -> dist.Store:
+def _fresh_namespace(store: dist.Store, me: int, size: int, timeout: float) -> dist.Store:
     """A part of the store that no earlier attempt at this job has written to.
 
     torchrun keeps its store when it restarts the workers, who would read dead workers' addresses
@@ -122,7 +122,7 @@ def _fresh_namespace(store: dist.Store, me: int, size: int) -> dist.Store:
     """
     if me == 0:
         prefix, answered = f"attempt-{store.add('attempts', 1)}", 0
-        deadline = time.monotonic() + store.timeout.total_seconds()
+        deadline = time.monotonic() + timeout
         while (joined := store.add(f"{prefix}/joined", 0) + 1) < size:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"only {joined} of {size} ranks joined the job")

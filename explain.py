@@ -37,7 +37,7 @@ else:  # installed
     from . import accumulate, checkpoint, data, device, flags, measure, parallel, train
     from .model import Block, ModelConfig, Transformer
 
-__all__ = ["compare", "dry_run", "main", "plan", "trace"]
+__all__ = ["main"]
 
 Report = dict[str, Any]
 STATE = ("parameters", "gradients", "optimizer")
@@ -73,7 +73,9 @@ def layouts(ranks: int) -> dict[str, Report]:
     if ranks % 2 == 0:
         for sync in ("every", "replicas-last", "last"):
             rows[f"hsdp {sync}"] = {"replicas": 2, "grad_sync": sync}
-        rows |= {"tp 2": {"tp": 2}, "ep 2": {"ep": 2, "experts": 4, "hidden": 48 * ranks}}
+        unit = 4 * ranks  # the expert shards must divide both widths
+        widths = {"dim": unit * math.ceil(256 / unit), "hidden": unit * math.ceil(192 / unit)}
+        rows |= {"tp 2": {"tp": 2}, "ep 2": {"ep": 2, "experts": 4, **widths}}
     return rows
 
 
@@ -307,7 +309,7 @@ def show_plan(params: float, ranks: int) -> str:
     return (
         f"{params:,.0f} parameters on {ranks:,} ranks. Model state and a step's traffic, per rank."
         f"\n\n{table(header, rows)}\n\n"
-        "paper: the ZeRO paper's 2 + 2 + 12 bytes (16-bit weight and gradient; fp32 copy and Adam).\n"
+        "paper: the ZeRO paper's 2 + 2 + 12 bytes (16-bit weight, gradient; fp32 copy, Adam).\n"
         "shardbook: 4 + 4 + 8 bytes, all fp32, with zero3 gathering in 16 bits.\n"
         "Activations, gathered blocks and buffers come on top: see dry-run."
     )
@@ -384,8 +386,8 @@ def show_dry_run(report: Report) -> str:
     for title, key in (("memory at its peak", "peak"), ("sent in a step", "sent")):
         parts.append(table([title, ""], [[name, readable(n)] for name, n in report[key].items()]))
     parts.append(
-        "Left out: the allocator's slack, the backend's buffers, kernel workspaces, uneven routing\n"
-        "and time. Operators are the CPU's, and a GPU's may save different tensors."
+        "Left out: the allocator's slack, the backend's buffers, kernel workspaces, uneven\n"
+        "routing and time. Operators are the CPU's, and a GPU's may save different tensors."
     )
     return "\n\n".join(parts)
 

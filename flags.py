@@ -163,6 +163,10 @@ class Config:
         has_expert_units = self.experts and (self.tp > 1 or self.ep > 1)
         return [
             (self.dropout >= 1, f"--dropout must be below 1, not {self.dropout}"),
+            (
+                self.eval_every and not self.eval_batches,
+                "--eval-every needs --eval-batches above 0",
+            ),
             (self.resume == "" and not self.out, "--resume needs a checkpoint's path, or --out"),
             (
                 self.grad_sync == "replicas-last" and self.strategy != "fsdp2",
@@ -217,7 +221,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             section = parser.add_argument_group(rules["title"])
         text = f"{', '.join(rules['only'])}: {rules['help']}" if "only" in rules else rules["help"]
         text += "" if one.default is None else f" (default: {one.default})"
-        kind = (get_args(one.type) or [one.type])[0]  # the int of `int | None`
+        kind: Any = (get_args(one.type) or [one.type])[0]  # the int of `int | None`
         options: dict[str, Any]
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}

@@ -93,7 +93,7 @@ class Collectives(TorchDispatchMode):
 
 
 def bytes_written() -> int | None:
-    """All that this process has written so far, as Linux counts it. That includes gloo's sockets."""
+    """All that this process has written so far, gloo's sockets included. Linux only."""
     io = Path("/proc/self/io")
     return int(io.read_text().split("wchar:")[1].split()[0]) if io.exists() else None
 

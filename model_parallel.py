@@ -144,8 +144,10 @@ def _divide_stack(experts: nn.Module, group: dist.ProcessGroup) -> None:
     def run_own_experts(tokens: Tensor, counts: list[int]) -> Tensor:
         # The module is single-process code, so for this call it sees its shards as plain tensors.
         # An instance attribute hides the parameter of the same name.
-        weights = [
-            (m, *named) for m in experts.modules() for named in m.named_parameters("", False)
+        weights: list[tuple[nn.Module, str, Any]] = [
+            (module, name, weight)
+            for module in experts.modules()
+            for name, weight in module.named_parameters(recurse=False)
         ]
         for module, name, weight in weights:
             vars(module)[name] = weight.to_local()

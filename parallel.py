@@ -262,13 +262,13 @@ def apply_fsdp1(
     strategy = _fsdp1_strategy(sharding, mesh)
     prefetch = {"pre": "BACKWARD_PRE", "post": "BACKWARD_POST", "none": None}[backward_prefetch]
     units = _units(model, blocks)
-    index = None if mesh.device_type == "cpu" else torch.accelerator.current_device_index()
+    on_cpu = mesh.device_type == "cpu"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The `NO_SHARD` sharding strategy is deprecated")
         return FullyShardedDataParallel(
             model,
             device_mesh=mesh,
-            device_id=torch.device(mesh.device_type, index),
+            device_id=torch.device("cpu") if on_cpu else torch.accelerator.current_device_index(),
             sharding_strategy=strategy,
             auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: module in units),
             mixed_precision=fsdp.MixedPrecision(param_dtype=dtype, reduce_dtype=reduce_dtype),

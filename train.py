@@ -10,10 +10,8 @@ same seed, every layout starts from the same weights, sees the same batches and 
 gradients.
 """
 
-import json
 import math
 import os
-import signal
 import sys
 import time
 import zlib
@@ -39,13 +37,24 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     import flags
     import model_parallel
     import parallel
+    import progress
     import zero
     from model import ModelConfig, Transformer
 else:  # installed
-    from . import accumulate, checkpoint, data, device, flags, model_parallel, parallel, zero
+    from . import (
+        accumulate,
+        checkpoint,
+        data,
+        device,
+        flags,
+        model_parallel,
+        parallel,
+        progress,
+        zero,
+    )
     from .model import ModelConfig, Transformer
 
-__all__ = ["Job", "Refusal", "build_job", "main"]
+__all__ = ["main"]
 
 EXPERTS = "layers.*.mlp.experts"
 # The embedding and the head stay whole on each tp rank, so any vocabulary size will do.
@@ -67,6 +76,7 @@ TP_PLAN_MLP = {
     "layers.*.mlp.down": "rowwise",
 }
 TP_PLAN_MOE = {"layers.*.mlp.router": "tokenwise", "layers.*.mlp.balance": "join"}
+SHARDS_WEIGHTS = ("zero3", "fsdp1", "fsdp2")
 PATIENCE = 10  # steps in a row that may fail to be finite
 
 
@@ -175,7 +185,7 @@ class Job:
 
     def forward(self, inputs: Tensor) -> Any:
         # The sharded strategies cast weights as they gather them. The others need autocast.
-        casts = self.config.strategy in ("fsdp1", "fsdp2", "zero3") or self.dtype == torch.float32
+        casts = self.config.strategy in SHARDS_WEIGHTS or self.dtype == torch.float32
         with nullcontext() if casts else torch.autocast(self.device.type, self.dtype):
             return self.model(inputs)
 
@@ -239,7 +249,8 @@ def build_job(
 ) -> Job:
     """Raises ValueError for a layout that can't work. `materialize` stands in for the usual one."""
     sizes = {one.name: getattr(config, one.name) for one in fields(ModelConfig)}
-    shape = ModelConfig(**sizes | {"vocab_size": config.vocab_size or 256})
+    sizes["vocab_size"] = config.vocab_size or 256
+    shape = ModelConfig(**sizes)
     check_degrees(config, shape)
     meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
     dtype = pick_dtype(config, where)
@@ -266,8 +277,6 @@ def check_degrees(config: flags.Config, shape: ModelConfig) -> None:
         if count % config.tp:
             most = math.gcd(ranks // config.replicas, *split.values())
             raise ValueError(f"--tp {config.tp} does not divide {count} {what}, so try --tp {most}")
-    if config.compile and config.compile_backend not in torch.compiler.list_backends(()):
-        raise ValueError(f"there is no --compile-backend {config.compile_backend}, so try inductor")
 
 
 def pick_dtype(config: flags.Config, where: torch.device) -> torch.dtype:
@@ -325,12 +334,12 @@ def sample(job: Job, corpus: data.Corpus) -> str:
     if not corpus.is_text:
         return " ".join(map(str, tokens))
     text = bytes(min(token, 255) for token in tokens).decode(errors="replace")
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+    return "".join(c if " " <= c <= "~" or c == "\n" else "?" for c in text)  # safe to print
 
 
 def say(text: str) -> None:
     if device.is_main():
-        tqdm.write(text)
+        tqdm.write(text)  # above the bar, if there is one
         sys.stdout.flush()
 
 
@@ -341,59 +350,68 @@ def describe(job: Job, corpus: data.Corpus) -> None:
         pairs = [pair for m in parts if m for pair in zip(m.mesh_dim_names, m.shape, strict=True)]
         return " x ".join(f"{name} {size}" for name, size in pairs)
 
-    is_sharded = config.strategy in ("fsdp1", "fsdp2", "zero3")
-    mesh = axes(meshes.data, meshes.tp) if is_sharded else f"data {ranks}"
-    units = f"{config.layers} blocks and the root" if is_sharded else "the whole model"
+    mesh, units = f"data {ranks}", "the whole model"
+    if config.strategy in SHARDS_WEIGHTS:
+        mesh, units = axes(meshes.data, meshes.tp), f"{config.layers} blocks and the root"
     if config.experts and meshes.expert_data:
         mesh += f"; experts on {axes(meshes.expert_data, meshes.ep)}"
         units = f"{config.layers} sets of experts, {units}"
-    held = sum(
-        (p.to_local() if isinstance(p, DTensor) else p).numel() for p in job.model.parameters()
-    )
-    memory = int(device.all_reduce(device.memory_report(job.device).allocated, "max"))
-    dtype, micro = (
-        str(job.dtype).removeprefix("torch."),
-        job.micro_batches(corpus.batch(0, config.batch_size, 0)),
-    )
+    shards = (p.to_local() if isinstance(p, DTensor) else p for p in job.model.parameters())
+    held = sum(shard.numel() for shard in shards)
+    memory = device.all_reduce(device.memory_report(job.device).allocated, "max").item()
+    dtype = str(job.dtype).removeprefix("torch.")
     say(f"device      {ranks} x {job.device.type} over {dist.get_backend()}, computing in {dtype}")
     say(f"mesh        {config.strategy} on {mesh}")
     say(f"units       {units}")
     say(f"parameters  {job.parameter_count:,} in all, {held:,} on rank 0")
-    say(f"memory      {memory / 2**20:,.0f} MiB per rank")
+    say(f"memory      {memory / 1e6:,.0f} MB per rank")
     say(f"data        {corpus.name}, {len(corpus.train):,} tokens to train on")
-    say(
-        f"step        {config.batch_size} x {config.seq_len} tokens, micro-batches per rank: {len(micro)}"
-    )
 
 
-def start_or_resume(job: Job, settings: dict[str, Any]) -> int:
-    """Checks the places to write to, and loads a checkpoint if asked. Returns the steps done."""
-    config, path = job.config, job.config.resume
+def summary(metrics: Mapping[str, Any]) -> str:
+    text = f"loss {metrics['loss']:.3f}  grad norm {metrics['grad_norm']:.2f}"
+    text += f"  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s"
+    if "expert_load" in metrics:
+        text += f"  busiest expert {metrics['expert_load']:.2f}x"
+    return text + "  (skipped)" * metrics["skipped"]
+
+
+def find_start(config: flags.Config) -> Path | None:
+    """Checks the places that the run will write to. Returns the checkpoint to resume, if any."""
     if config.export:
         if Path(config.export).is_dir():
             raise Refusal(f"--export {config.export} is a folder, so name a file in it")
         checkpoint.check_writable(Path(config.export).parent)
-    if config.out:
-        checkpoint.check_writable(config.out)
-        if path is None and checkpoint.list_checkpoints(config.out):
-            raise Refusal(f"{config.out} has checkpoints, so add --resume or choose another --out")
-        if path == "":
-            path = str(checkpoint.find_latest(config.out, report=say) or "")
-    if not path:
-        return 0
+    path = Path(config.resume) if config.resume else None
+    if not config.out:
+        return path
+    checkpoint.check_writable(config.out)
+    if config.resume == "":  # the flag with no value
+        return checkpoint.find_latest(config.out, report=say)
+    present = [one.resolve() for one in checkpoint.list_checkpoints(config.out)]
+    if present and (path is None or path.resolve().parent != Path(config.out).resolve()):
+        raise Refusal(f"{config.out} has checkpoints, so use a bare --resume or another --out")
+    if path and path.resolve() in present[1:]:
+        say(f"warning     a bare --resume will prefer {present[0].name} until this run passes it")
+    return path
 
+
+def resume(job: Job, path: Path, corpus: data.Corpus, settings: Mapping[str, Any]) -> int:
+    """Returns the step, which is also the position in the data and in the schedule."""
+    config = job.config
+    if config.strategy in ("ddp", "zero1", "zero2"):
+        # These sort their buckets anew after one backward, which changes how sums round. A step
+        # that the load will overwrite brings them to where an unbroken run has them.
+        job.step(1, corpus.batch(1, config.batch_size, config.seed))
     shape = {k: v for k, v in asdict(job.shape).items() if k not in ("seq_len", "dropout")}
     loaded = checkpoint.load(path, job.model, job.optimizer, require=shape)
     if loaded.step > config.steps:
-        raise Refusal(
-            f"{path} is past --steps {config.steps}, so raise that to {loaded.step} or more"
-        )
-    job.optimizer.param_groups[0]["weight_decay"] = (
-        config.weight_decay
-    )  # the flags have the last word
+        raise Refusal(f"{path} is past --steps {config.steps}, so ask for {loaded.step} or more")
     if job.loss_scale and (saved := (loaded.extra or {}).get("loss_scale")):
         job.loss_scale = accumulate.LossScale(**saved)
     say(f"resumed     {path}")
+    # The flags have the last word, but a change of course should not go unnoticed.
+    job.optimizer.param_groups[0]["weight_decay"] = config.weight_decay
     watched = "data batch_size seq_len seed steps lr warmup weight_decay clip dropout balance dtype"
     for name in watched.split():
         if (before := loaded.settings.get(name, settings[name])) != settings[name]:
@@ -401,80 +419,49 @@ def start_or_resume(job: Job, settings: dict[str, Any]) -> int:
     return loaded.step
 
 
-@contextmanager
-def metrics_log(config: flags.Config, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function that records a step, on the screen and in metrics.jsonl."""
-    file = None
-    if config.out and device.is_main():
-        file = open(Path(config.out, "metrics.jsonl"), "a+b", buffering=0)  # noqa: SIM115
-        # Cut off the steps that are about to be taken again, and any line that a kill tore.
-        file.seek(0)
-        lines = file.read().split(b"\n")[:-1]
-        file.truncate(sum(len(line) + 1 for line in lines if logged_step(line) <= done))
-    has_bar = device.is_main() and sys.stdout.isatty()
-    bar = tqdm(initial=done, total=config.steps, disable=not has_bar, file=sys.stdout, unit="step")
-
-    def record(metrics: dict[str, Any]) -> None:
-        if file:  # JSON has no NaN or infinity
-            finite = {key: v if math.isfinite(v) else None for key, v in metrics.items()}
-            file.write(json.dumps(finite).encode() + b"\n")
-        step, speed = metrics["step"], metrics["tokens"] / metrics["seconds"]
-        text = f"loss {metrics['loss']:.3f}  grad norm {metrics['grad_norm']:.2f}"
-        text += f"  {speed:,.0f} tokens/s"
-        text += f"  busiest expert {metrics['expert_load']:.2f}x" if config.experts else ""
-        text += "  (skipped)" if metrics["skipped"] else ""
-        bar.set_postfix_str(text, refresh=False)
-        bar.update()
-        if not has_bar and (step in (done + 1, config.steps) or step % 25 == 0):
-            say(f"step {step:<6} {text}")
-
-    with bar, file or nullcontext():
-        yield record
+def save(job: Job, out: str, step: int, settings: Mapping[str, Any]) -> None:
+    path = checkpoint.save(
+        out,
+        step,
+        job.model,
+        job.optimizer,
+        job.config.keep,
+        sharded=job.config.save_form == "sharded",
+        settings=settings,
+        extra={"loss_scale": job.loss_scale and asdict(job.loss_scale)},
+    )
+    say(f"saved       {path}")
 
 
-def logged_step(line: bytes) -> float:
-    try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):
-        return math.inf
-
-
-@contextmanager
-def stop_signals() -> Iterator[list[int]]:
-    """Collects SIGTERM and Ctrl-C in a list, so that the loop can choose its moment to stop."""
-    received: list[int] = []
-    kinds = (signal.SIGTERM, signal.SIGINT)
-    before = [signal.signal(kind, lambda number, _: received.append(number)) for kind in kinds]
-    try:
-        yield received
-    finally:
-        for kind, handler in zip(kinds, before, strict=True):
-            signal.signal(kind, handler)
-
-
-def profiled(path: Path) -> AbstractContextManager:
-    return torch.profiler.profile(on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)))
+def profiler(out: str) -> AbstractContextManager:
+    path = str(Path(out, f"trace-rank{device.rank()}.json"))
+    return torch.profiler.profile(on_trace_ready=lambda trace: trace.export_chrome_trace(path))
 
 
 def train(job: Job, corpus: data.Corpus) -> None:
-    config = job.config
+    config, out = job.config, job.config.out
     settings = asdict(config) | asdict(job.shape) | {"ranks": device.world_size()}
     settings |= {"data": corpus.fingerprint, "dtype": str(job.dtype)}
-    done, failures = start_or_resume(job, settings), 0
+    start = find_start(config)
+    done = resume(job, start, corpus, settings) if start else 0
+    traced_step = min(done + 3, config.steps) if config.profile else None  # once warmed up
+    file, failures = Path(out, "metrics.jsonl") if out else None, 0
 
-    with stop_signals() as signals, metrics_log(config, done) as record:
+    with (
+        progress.stop_signals() as signals,
+        progress.progress_log(config.steps, done=done, file=file, is_main=device.is_main()) as log,
+    ):
         for step in range(done + 1, config.steps + 1):
-            is_last = step == config.steps
-            trace = Path(config.out or "", f"trace-rank{device.rank()}.json")
-            is_traced = config.profile and step == min(done + 3, config.steps)  # once warmed up
-            with profiled(trace) if is_traced else nullcontext(), device.timer(job.device) as took:
+            watch = profiler(out) if out and step == traced_step else nullcontext()
+            with watch, device.timer(job.device) as took:
                 metrics = job.step(step, corpus.batch(step, config.batch_size, config.seed))
-            record(metrics | {"seconds": took()})
+            metrics["seconds"] = took()
+            log(metrics, summary(metrics))
 
             # fp16 overflows now and then by design, while its scale comes down.
             can_rescale = job.loss_scale and job.loss_scale.value >= 1
             failed = not math.isfinite(metrics["loss"]) or (metrics["skipped"] and not can_rescale)
-            failures = failures + 1 if failed else 0
+            failures, is_last = failures + 1 if failed else 0, step == config.steps
             if failures >= PATIENCE or (failures and is_last):
                 raise Refusal(
                     f"the loss or its gradient has been non-finite since step {step - failures + 1}"
@@ -483,28 +470,12 @@ def train(job: Job, corpus: data.Corpus) -> None:
 
             # A signal may reach one rank only, or each in a different step, so the ranks confer.
             stopping = bool(device.all_reduce(len(signals)))
-            is_due = config.save_every and step % config.save_every == 0
-            if config.out and (is_due or is_last or stopping) and not failures:
-                path = checkpoint.save(
-                    config.out,
-                    step,
-                    job.model,
-                    job.optimizer,
-                    config.keep,
-                    sharded=config.save_form == "sharded",
-                    settings=settings,
-                    extra={"loss_scale": job.loss_scale and asdict(job.loss_scale)},
-                )
-                say(f"saved       {path}")
+            if out and not failed and (is_due(step, config.save_every) or is_last or stopping):
+                save(job, out, step, settings)
             if stopping:
                 say(f"stopped     by a signal after step {step}")
                 return
-            if (
-                config.eval_batches
-                and config.eval_every
-                and step % config.eval_every == 0
-                and not is_last
-            ):
+            if is_due(step, config.eval_every) and not is_last:
                 say(f"validation  loss {evaluate(job, corpus):.3f} at step {step}")
 
     if config.export:
@@ -514,6 +485,10 @@ def train(job: Job, corpus: data.Corpus) -> None:
         say(f"validation  loss {evaluate(job, corpus):.3f}")
     if config.sample_tokens:
         say("sample      " + sample(job, corpus).replace("\n", "\n            "))
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 def process_group(config: flags.Config, where: torch.device) -> AbstractContextManager:

@@ -71,7 +71,7 @@ class _Ranks:
         return whole[self.rank * each : (self.rank + 1) * each]
 
     def room(self, whole: Tensor) -> int:
-        """The elements that a tensor takes up in each line: rank 0's share, which is the largest."""
+        """The elements that a tensor takes up in each line: rank 0's share, the largest."""
         return math.ceil(len(whole) / self.size) * whole.shape[1:].numel() if whole.ndim else 1
 
     def reduce_scatter(
@@ -81,34 +81,35 @@ class _Ranks:
         rooms, used = [self.room(p) for p in params], [grad is not None for grad in grads]
         columns = []
         for param, grad, room in zip(params, grads, rooms, strict=True):
-            grad = torch.zeros(param.shape, device=param.device) if grad is None else grad
+            grad = param.new_zeros(param.shape) if grad is None else grad
             grad = grad if grad.ndim else grad.expand(self.size)
             columns.append(_padded(grad, self.size * room).view(self.size, room))
         # Each line ends with a flag for each parameter, "I used it". They make the buffer fp32.
         flags = torch.tensor(used, dtype=torch.float32).to(params[0].device, non_blocking=True)
-        wait = self._sum_lines(torch.cat([*columns, flags.expand(self.size, -1)], dim=1))
+        lines = torch.cat([*columns, flags.expand(self.size, -1)], dim=1)
+        if self.size == 1:
+            arrived, work = lines, None
+        elif f"{lines.device.type}:gloo" in dist.get_backend_config(self.group):
+            # gloo's reduce-scatter is an all-reduce inside, and sends twice what it should. So the
+            # ranks swap lines, and each adds up the ones that it gets.
+            arrived = torch.empty_like(lines)
+            work = dist.all_to_all_single(arrived, lines, group=self.group, async_op=True)
+        else:
+            arrived = torch.empty_like(lines[:1])
+            work = _reduce_scatter(arrived[0], lines.flatten(), group=self.group, async_op=True)
         shapes = [self.rows(param).shape for param in params]
 
         def finish() -> list[Tensor | None]:
-            *means, used_anywhere = wait().div_(self.size).split([*rooms, len(params)])
+            if work:
+                work.wait()
+            line = sum(arrived[1:], start=arrived[0]).div_(self.size)
+            *means, used_anywhere = line.split([*rooms, len(params)])
             return [
                 means[i][: shape.numel()].view(shape) if used[i] or used_anywhere[i] else None
                 for i, shape in enumerate(shapes)
             ]
 
         return finish
-
-    def _sum_lines(self, lines: Tensor) -> Callable[[], Tensor]:
-        if self.size == 1:
-            return lambda: lines[0]
-        if f"{lines.device.type}:gloo" in dist.get_backend_config(self.group):
-            # gloo's reduce-scatter is an all-reduce inside, and sends twice what it should.
-            arrived = torch.empty_like(lines)
-            work = dist.all_to_all_single(arrived, lines, group=self.group, async_op=True)
-            return lambda: (work.wait(), sum(arrived[1:], start=arrived[0]))[1]
-        mine = torch.empty_like(lines[0])
-        work = _reduce_scatter(mine, lines.flatten(), group=self.group, async_op=True)
-        return lambda: (work.wait(), mine)[1]
 
     def all_gather(self, shards: list[Tensor], wholes: list[Tensor]) -> Callable[[], None]:
         """Fills `wholes` from the `shards` of all ranks."""
@@ -128,16 +129,33 @@ class _Ranks:
 
         return finish
 
-    def copy_first(self, param: Tensor) -> None:
-        """Starts every rank from rank 0's values."""
-        if not param.is_contiguous():  # a fused optimizer would misread its rows
-            param.data = param.data.contiguous()
-        if self.size > 1 and not param.is_meta:
-            dist.broadcast(param.detach(), group=self.group, group_src=0)
+    def broadcast(self, tensor: Tensor) -> None:
+        """Gives every rank rank 0's values, laid out by rows."""
+        if not tensor.is_contiguous():  # a fused optimizer would misread its rows
+            tensor.data = tensor.data.contiguous()
+        if self.size > 1 and not tensor.is_meta:
+            dist.broadcast(tensor.detach(), group=self.group, group_src=0)
 
     def mesh(self, device_type: str) -> DeviceMesh:
         group: Any = self.group or dist.group.WORLD
         return DeviceMesh.from_group(group, device_type)
+
+
+class _Pipe:
+    """Lets one collective run while we compute, but no more, so that buffers don't pile up."""
+
+    def __init__(self) -> None:
+        self.finish: Callable[[], None] | None = None
+
+    def push(self, finish: Callable[[], None]) -> None:
+        self.drain()
+        self.finish = finish
+
+    @torch.no_grad()
+    def drain(self) -> None:
+        finish, self.finish = self.finish, None
+        if finish:
+            finish()
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:
@@ -179,10 +197,11 @@ class ZeroOptimizer(Optimizer):
         self.shard_grads: dict[Tensor, Tensor] = {}  # this rank's rows of each mean gradient
         self._sent: dict[Tensor, Tensor] = {}  # stage 1: the .grad tensors that are reduced already
         self._buckets: list[list[Tensor]] = []
-        self._hooks: dict[Tensor, list[Any]] = {}
-        self._ready: set[Tensor] = set()  # have a gradient from this backward
+        self._hooked: set[Tensor] = set()
+        self._order: list[Tensor] = []  # in which gradients came in rank 0's first backward
+        self._ready: dict[Tensor, int] = {}  # have a gradient from this backward, and in what order
         self._next_bucket = 0
-        self._in_flight: Callable[[], None] | None = None
+        self._pipe = _Pipe()
         self._deferring = self._stepped = False
         super().__init__(params, {})
 
@@ -198,27 +217,26 @@ class ZeroOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         for param in self.param_groups[-1]["params"]:
-            self._ranks.copy_first(param)
+            self._ranks.broadcast(param)
         self._plan()
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
     def _plan(self) -> None:
-        """Hooks the trainable parameters and sorts them into buckets, unless that is up to date."""
-        trainable = [param for param in self._params() if param.requires_grad]
-        if len(trainable) == len(self._hooks) and all(
-            getattr(param, "zero_hooks", ()) is self._hooks.get(param) for param in trainable
-        ):
-            return
-        self._hooks, self._buckets, room = {}, [], 0
-        for param in reversed(trainable):  # about the order in which backward reaches them
-            for hook in getattr(param, "zero_hooks", ()):  # ours, or an earlier ZeroOptimizer's
-                hook.remove()
-            self._hooks[param] = vars(param)["zero_hooks"] = [
-                param.register_hook(_weakly(self._before_gradient, weakref.ref(param))),
-                param.register_post_accumulate_grad_hook(_weakly(self._after_gradient)),
-            ]
+        """Hooks the trainable parameters and sorts them into buckets, afresh for each step."""
+        self._buckets, room = [], 0
+        # Until a backward has shown the true order, guess: last layer first, and then the small
+        # tensors, which often have a group of their own that spans all layers.
+        guess = sorted(reversed(self._params()), key=lambda param: param.ndim < 2)
+        for param in dict.fromkeys(self._order + guess):
+            if not param.requires_grad:
+                continue
+            vars(param)["zero_owner"] = id(self)  # an earlier ZeroOptimizer's hooks now stand back
+            if param not in self._hooked:
+                self._hooked.add(param)
+                param.register_hook(_hook(self._before_gradient, param))
+                param.register_post_accumulate_grad_hook(_hook(self._after_gradient, param))
             if room <= 0 or param.dtype != self._buckets[-1][0].dtype:
                 self._buckets.append([])
                 room = self._bucket_bytes
@@ -227,12 +245,12 @@ class ZeroOptimizer(Optimizer):
 
     # Backward: reduce-scatter the gradients
 
-    def _before_gradient(self, param_ref: Any, _: Tensor) -> None:
+    def _before_gradient(self, param: Tensor) -> None:
         if self._stepped:
             self.shard_grads.clear()
             self._stepped = False
-        if self._unsent(param_ref()) is None:  # autograd must not add to what was reduced already
-            param_ref().grad = None
+        if self._unsent(param) is None:  # autograd must not add to what was reduced already
+            param.grad = None
 
     def _after_gradient(self, param: Tensor) -> None:
         if self._deferring:
@@ -241,23 +259,30 @@ class ZeroOptimizer(Optimizer):
             self._end_backward()
         if not self._ready:
             _after_backward(self._end_backward)
-        self._ready.add(param)
+        self._ready[param] = len(self._ready)
         # Buckets go in a fixed order. A rank that didn't use some parameter is late with its
         # bucket, but never sends a different one from the other ranks.
         for bucket in self._buckets[self._next_bucket :]:
-            if not self._ready.issuperset(bucket):
+            if not all(member in self._ready for member in bucket):
                 break
             self._send(bucket)
 
     def _end_backward(self) -> None:
-        if self._ready:
-            self._flush()
+        if not (ready := self._ready):
+            return
+        self._flush()
+        if not self._order:
+            params = self._params()
+            places = torch.tensor([ready.get(p, len(params)) for p in params]).to(params[0].device)
+            self._ranks.broadcast(places)
+            self._order = [params[i] for i in places.argsort(stable=True).tolist()]
+            self._plan()
 
     def _flush(self) -> None:
         for bucket in self._buckets[self._next_bucket :]:
             self._send(bucket)
-        self._wait()
-        self._ready, self._next_bucket = set(), 0
+        self._pipe.drain()
+        self._ready, self._next_bucket = {}, 0
 
     def _unsent(self, param: Tensor) -> Tensor | None:
         return None if param.grad is self._sent.get(param) else param.grad
@@ -279,14 +304,8 @@ class ZeroOptimizer(Optimizer):
                         mean = self._ranks.rows(self._sent[param]).copy_(mean)
                     self.shard_grads[param] = mean.to(param.dtype)
 
-        self._wait()  # for the bucket before, so that buffers don't pile up
-        self._in_flight, self._next_bucket = receive, self._next_bucket + 1
-
-    @torch.no_grad()
-    def _wait(self) -> None:
-        if self._in_flight:
-            self._in_flight()
-        self._in_flight = None
+        self._pipe.push(receive)
+        self._next_bucket += 1
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -300,7 +319,7 @@ class ZeroOptimizer(Optimizer):
     def _gradients(self) -> dict[Tensor, Tensor]:
         """This rank's rows of the gradients, after reducing any that no backward has sent."""
         self._plan()
-        if any(self._unsent(param) is not None for param in self._hooks):
+        if any(self._unsent(param) is not None for bucket in self._buckets for param in bucket):
             if self._stepped:
                 self.shard_grads.clear()
             self._stepped = False
@@ -309,8 +328,8 @@ class ZeroOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._wait()  # in case a backward failed half way
-        self._ready, self._next_bucket, self._stepped = set(), 0, False
+        self._pipe.drain()  # in case a backward failed half way
+        self._ready, self._next_bucket, self._stepped = {}, 0, False
         if set_to_none:
             self.shard_grads, self._sent = {}, {}
         for grad in self.shard_grads.values():
@@ -354,13 +373,10 @@ class ZeroOptimizer(Optimizer):
         self._take_from_inner(shards)
         self._stepped = True
 
-        finish_previous: Callable[[], None] = lambda: None  # noqa: E731
         for bucket in self._buckets:
             wholes = [param.detach() for param in bucket]
-            finish = self._ranks.all_gather([self._ranks.rows(whole) for whole in wholes], wholes)
-            finish_previous()
-            finish_previous = finish
-        finish_previous()
+            self._pipe.push(self._ranks.all_gather(list(map(self._ranks.rows, wholes)), wholes))
+        self._pipe.drain()
         return loss
 
     def _take_from_inner(self, shards: dict[Tensor, Tensor]) -> None:
@@ -403,10 +419,16 @@ class ZeroOptimizer(Optimizer):
         return self._ranks.mesh(self._params()[0].device.type)
 
 
-def _weakly(method: Callable, *first: Any) -> Callable:
-    """A hook that doesn't keep its optimizer alive, and does nothing once that is gone."""
-    ref = weakref.WeakMethod(method)
-    return lambda *args: (alive := ref()) and alive(*first, *args)
+def _hook(method: Callable[[Tensor], None], param: Tensor) -> Callable[[Tensor], None]:
+    """Calls an optimizer's `method(param)`, while that optimizer lives and owns the parameter."""
+    weak_method, weak_param = weakref.WeakMethod(method), weakref.ref(param)
+
+    def hook(_: Tensor) -> None:
+        alive: Any = weak_method()
+        if alive and vars(weak_param())["zero_owner"] == id(alive.__self__):
+            alive(weak_param())
+
+    return hook
 
 
 def _check_elementwise(make: Callable, groups: list[dict], defaults: dict[str, Any]) -> None:
@@ -424,7 +446,7 @@ def _check_elementwise(make: Callable, groups: list[dict], defaults: dict[str, A
             results.append(torch.cat(pieces))
         except TypeError:  # LBFGS can't step without the whole loss
             break
-    if len(results) < 2 or not torch.allclose(*results, atol=1e-4):
+    if len(results) < 2 or not results[0].allclose(results[1], atol=1e-4):
         name = type(optimizer).__name__
         raise ValueError(f"{name} is not element-wise, so it can't be cut by rows; use it with DDP")
 
@@ -444,6 +466,8 @@ def apply_zero3(
     in two, is whole for the entire pass. The model gains a `no_sync()`, like the optimizer's above.
     A model on the meta device stays there, and needs `device_type` to say where it will go.
     """
+    if not dist.is_initialized():
+        raise ValueError("stage 3 needs a process group, even of one rank, so start one first")
     device_type = device_type or next(model.parameters()).device.type
     if device_type == "meta":
         raise ValueError("the model is on the meta device, so give device_type")
@@ -462,7 +486,7 @@ class _Unit:
         self.ranks, self.dtype = ranks, dtype
         self.slots: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}  # where each shard is used
         self.twins: list[Any] = []
-        self.arriving: Callable[[], None] | None = None
+        self.arriving = _Pipe()
         self.is_gathered = False
 
     def shards(self) -> list[Any]:
@@ -483,16 +507,11 @@ class _Unit:
             if twin.untyped_storage().nbytes() == 0:
                 twin.untyped_storage().resize_(twin.nbytes)
         # Through .data, so that autograd doesn't take the refill for a change.
-        self.arriving = self.ranks.all_gather(shards, [twin.data for twin in self.twins])
+        self.arriving.push(self.ranks.all_gather(shards, [twin.data for twin in self.twins]))
         self.is_gathered = True
 
-    def wait(self) -> None:
-        if self.arriving:
-            self.arriving()
-        self.arriving = None
-
     def free(self) -> None:
-        self.wait()
+        self.arriving.drain()
         for twin in self.twins:
             twin.untyped_storage().resize_(0)
         self.is_gathered = False
@@ -515,7 +534,6 @@ class _Unit:
         for twin in twins:
             twin.grad = None
 
-        @torch.no_grad()
         def receive() -> None:
             for (shard, twin), mean in zip(pairs, finish(), strict=True):
                 if mean is not None and shard.grad is not None:
@@ -544,7 +562,7 @@ class _Stage3:
         self.units = [_Unit(ranks, dtype) for _ in (model, *blocks)]
         self.current = 0  # the unit whose backward is running
         self.in_backward = self.deferring = False
-        self.receive: Callable[[], None] = lambda: None
+        self.reducing = _Pipe()
 
         homes = {module: i for i, block in enumerate(blocks, 1) for module in block.modules()}
         slots = defaultdict(list)
@@ -555,7 +573,7 @@ class _Stage3:
             raise ValueError("the weights have several dtypes, so give the dtype to compute in")
         mesh = ranks.mesh(device_type)
         for param, uses in slots.items():
-            ranks.copy_first(param)
+            ranks.broadcast(param)
             rows = _as_dtensor(ranks.rows(param.detach()).clone(), param, mesh)
             users = {homes.get(module, 0) for module, _ in uses}
             unit = self.units[users.pop() if len(users) == 1 else 0]
@@ -571,7 +589,7 @@ class _Stage3:
         unit.prefetch()
         if 0 < then < len(self.units):
             self.units[then].prefetch()
-        unit.wait()
+        unit.arriving.drain()
         unit.show(unit.twins)
 
     def before_forward(self, i: int, *_: Any) -> None:
@@ -609,9 +627,7 @@ class _Stage3:
     def retire(self, i: int) -> None:
         unit = self.units[i]
         if not self.deferring:
-            receive = unit.reduce()
-            self.receive()  # the unit before, so that buffers don't pile up
-            self.receive = receive
+            self.reducing.push(unit.reduce())
         unit.show(unit.shards())
         unit.free()
 
@@ -622,8 +638,8 @@ class _Stage3:
         self.reset()
 
     def reset(self) -> None:
-        self.receive()
-        self.receive, self.current, self.in_backward = lambda: None, 0, False
+        self.reducing.drain()
+        self.current, self.in_backward = 0, False
         for unit in self.units:
             if unit.is_gathered:
                 unit.show(unit.shards())

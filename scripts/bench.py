@@ -180,7 +180,11 @@ def precision(rounds: int) -> None:
 
 def moe_alone(rounds: int) -> None:
     def passes(model: nn.Module) -> Step:
-        return lambda: (loss_of(model).backward(), model.zero_grad())
+        def step() -> None:
+            loss_of(model).backward()
+            model.zero_grad()
+
+        return step
 
     seconds = race({"dense": passes(fresh()), "8 experts": passes(fresh(experts=8))}, rounds)
     rows = [[name, milliseconds(s), ratio(s, seconds["dense"])] for name, s in seconds.items()]
@@ -208,7 +212,8 @@ def peak_growth(action: Step) -> int:
 def memory(strategy: str, size: str) -> None:
     warm_up = train_py(strategy=strategy, layers=1)  # loads the code, which is not the model's cost
     warm_up()
-    config, held = replace(CONFIG, strategy=strategy, **SIZES[size]), {}
+    config = replace(CONFIG, strategy=strategy, **SIZES[size])
+    held: dict[str, int] = {}
 
     def two_steps() -> None:
         job = train.build_job(config, CPU)

@@ -1,5 +1,6 @@
 """Real processes for the tests, each launch with a deadline."""
 
+import functools
 import io
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 
 import device
+import parallel
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU = torch.device("cpu")
@@ -76,6 +78,8 @@ def _serve(rank, ranks, store, pipe):
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # gloo spins less this way when ranks outnumber cores
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # Every gloo group has a thread that polls, so they must not pile up from test to test.
+    parallel.build_meshes = functools.cache(parallel.build_meshes)
     with device.process_group(CPU, init_method=store.as_uri(), timeout=60):
         while True:
             wait([pipe])

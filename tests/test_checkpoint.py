@@ -25,7 +25,7 @@ BASE = "--dim 32 --layers 2 --hidden 24 --seq-len 8 --vocab-size 257 --batch-siz
 BASE += " --tie-embeddings --dropout 0.1 --weight-decay 0"
 LAYOUTS = [
     (1, "--strategy single"),
-    (2, "--strategy ddp --recompute full"),
+    (2, "--strategy ddp --recompute full --compile --compile-backend eager"),
     (3, "--strategy zero1"),
     (2, "--strategy zero2"),
     (3, "--strategy zero3"),

@@ -19,7 +19,12 @@ def test_a_file_copied_alone_runs_the_example_in_its_docstring(tmp_path, name):
     tree = ast.parse((ROOT / f"{name}.py").read_text())
     imports = [a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names]
     imports += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    assert {one.split(".")[0] for one in imports} <= {"torch", "numpy", *sys.stdlib_module_names}
+    assert {one.split(".")[0] for one in imports} <= {
+        "torch",
+        "numpy",
+        "tqdm",
+        *sys.stdlib_module_names,
+    }
 
     lines = ast.get_docstring(tree).splitlines()
     first = next(i for i, line in enumerate(lines) if line.startswith(("    import", "    from")))
@@ -54,5 +59,11 @@ def test_the_wheel_adds_one_name_and_trains(tmp_path):
     assert (
         "step 2" in run("torchrun", "--nproc-per-node", 2, "-m", "shardbook", *short, **options)[0]
     )
+
+    git = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm t"
+    shutil.rmtree(site)
+    shutil.rmtree(source / "build")
+    subprocess.run(git, shell=True, cwd=source, check=True)
+    pip("install", "--no-deps", "--no-build-isolation", "--target", site, f"git+{source.as_uri()}")
     check = "from shardbook import explain, zero; print(zero.__file__)"
     assert str(site) in run("python", "-c", check, **options)[0]

@@ -191,7 +191,7 @@ def test_resuming(tmp_path):
     argv = "--steps 6 --warmup 1 --save-every 3 --dtype float16 --dropout 0.1"
     launch(2, main, f"{argv} --out {a} --export {a}.pt --resume")
     unbroken = metrics(a)
-    assert "has checkpoints, so add --resume" in launch(2, main, f"{argv} --out {a}")[0]
+    assert "has checkpoints, so use a bare --resume" in launch(2, main, f"{argv} --out {a}")[0]
     assert "has dim 16, not 32" in launch(2, main, f"{argv} --out {a} --resume --dim 32")[0]
     assert "past --steps 5" in launch(2, main, f"{argv} --out {a} --resume --steps 5")[0]
     assert "cannot be read" in launch(2, main, f"{argv} --out {a} --resume {a}/step-00000004")[0]
@@ -211,10 +211,20 @@ def test_resuming(tmp_path):
     changes = f"--batch-size 2 --data {tmp_path}/other.txt"
     out = launch(2, main, f"{argv} --out {b} --resume {a}/step-00000003 {changes}")[0]
     assert "batch size was 4 and is now 2" in out and "data was" in out
+    assert "has checkpoints" in launch(2, main, f"{argv} --out {a} --resume {b}/step-00000006")[0]
 
 
 def checkpoint_extra(folder):
     return torch.load(folder / "step-00000006" / "state.pt")["extra"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2"])
+def test_strategies_that_rearrange_their_buckets_resume_bit_for_bit(tmp_path, strategy):
+    argv = f"--strategy {strategy} --dim 64 --steps 4 --clip 0.1 --save-every 2 --out {tmp_path}"
+    launch(3, main, f"{argv} --export {tmp_path}/a.pt")
+    launch(3, main, f"{argv} --export {tmp_path}/b.pt --resume {tmp_path}/step-00000002")
+    a, b = (torch.load(tmp_path / name) for name in ("a.pt", "b.pt"))
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 def test_another_world_size_goes_on_with_the_same_batches(tmp_path):

@@ -68,6 +68,22 @@ def test_compiled_graphs_really_run_under_recompute(layout, mode):
     assert launch(2, compiled_calls, f"{layout} --recompute {mode}")[0] >= 2
 
 
+def matmuls(layout):
+    job = train.build_job(flags.parse(f"--dim 32 --layers 1 {layout}".split()), CPU)
+    for _ in range(2):  # the first pass compiles
+        with torch.profiler.profile() as trace:
+            job.forward(torch.ones(1, 8, dtype=torch.long))[0].sum().backward()
+    return sum(event.name == "aten::mm" for event in trace.events())
+
+
+def test_selective_recompute_runs_no_matmul_twice():
+    layout = "--compile --compile-backend aot_eager --recompute"
+    none, selective, full = (
+        launch(1, matmuls, f"{layout} {m}")[0] for m in ("none", "selective", "full")
+    )
+    assert none == selective < full
+
+
 def batch_norm_means(sync_buffers):
     model = nn.ModuleDict({"norm": nn.BatchNorm1d(1), "unused": nn.Linear(1, 1)})
     model.forward = model["norm"].forward
@@ -94,7 +110,12 @@ def refusals():
         lambda: model_parallel.apply_tp(model, mesh, {"0": "sideways"}),
         lambda: model_parallel.apply_ep(model, mesh, "experts"),
     ]
-    return [str(pytest.raises(ValueError, attempt).value) for attempt in attempts]
+    messages = []
+    for attempt in attempts:
+        with pytest.raises(ValueError) as caught:
+            attempt()
+        messages.append(str(caught.value))
+    return messages
 
 
 def test_what_cannot_work_is_refused():

@@ -193,6 +193,23 @@ def test_a_weight_shared_by_recomputed_blocks(stage, reentrant):
     assert_same(*launch(2, recomputed_from_outside, stage, reentrant)[0])
 
 
+def gradients_held_late_in_backward():
+    model, held = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(8))), []
+    shuffled = [model[i].weight for i in (3, 7, 1, 5, 2, 6, 4, 0)]
+    optimizer = ZeroOptimizer(shuffled, torch.optim.SGD, stage=2, bucket_bytes=1)
+    for _ in range(2):
+        x = torch.ones(4, requires_grad=True)
+        middle = model[0](x)
+        middle.register_hook(lambda _: held.append(sum(p.grad is not None for p in shuffled)))
+        model[1:](middle).sum().backward()
+        optimizer.step()
+    return held
+
+
+def test_buckets_follow_the_order_of_the_first_backward():
+    assert launch(2, gradients_held_late_in_backward) == [[7, 0]] * 2
+
+
 @pytest.mark.parametrize("name", ["LBFGS", "Muon", "Adafactor"])
 def test_optimizers_that_look_across_rows_are_refused(name):
     with pytest.raises(ValueError, match=f"{name} is not element-wise"):
@@ -208,11 +225,12 @@ def live_bytes():
 def bytes_per_parameter(strategy):
     """Counts every live tensor, so nothing can hide in a buffer."""
     before, seen = live_bytes(), {}
-    job = train.build_job(flags.Config(strategy=strategy, dim=256, layers=6, seq_len=4), CPU)
+    job = train.build_job(flags.Config(strategy=strategy, dim=256, layers=12, seq_len=4), CPU)
     batch = dict.fromkeys(("inputs", "labels"), torch.ones(4, 4, dtype=torch.long))
     job.step(1, batch)
     job.optimizer.register_step_pre_hook(lambda *_: seen.update(step=live_bytes()))
-    job.model.embed.register_full_backward_pre_hook(lambda *_: seen.update(backward=live_bytes()))
+    late = job.model.layers[0].mlp.down  # by then, most gradients have been computed
+    late.register_full_backward_pre_hook(lambda *_: seen.update(backward=live_bytes()))
     job.step(2, batch)
     return {when: (size - before) / job.parameter_count for when, size in seen.items()}
 
@@ -221,4 +239,4 @@ def bytes_per_parameter(strategy):
 def test_memory_follows_the_formula_even_during_backward(stage, formula):
     for held in launch(4, bytes_per_parameter, f"zero{stage}"):
         assert held["step"] == pytest.approx(formula, rel=0.05)
-        assert held["backward"] < formula + 2.5  # buffers for a bucket or two; whole would be + 3
+        assert held["backward"] < formula + 1.5  # for buffers; unsent gradients would take 3

@@ -1,0 +1,79 @@
+"""The docs' commands run, and the flags, names, tests and files that they mention exist."""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import re
+import shlex
+
+import pytest
+from launch import ROOT, launch, run
+from torch.distributed.run import get_args_parser
+
+import explain
+import flags
+import train
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = "|".join(path.stem for path in ROOT.glob("*.py"))
+SHORT = ["--layers", "1", "--seq-len", "8", "--steps", "1", "--sample-tokens", "1"]
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.S)
+    lines = [line.rpartition("&& ")[2] for block in blocks for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def call(folder, module, argv):
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        {"train.py": train, "explain.py": explain}[module].main(argv)
+    os.chdir(ROOT)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_run(page, tmp_path):
+    for program, *words in commands(page):
+        ranks = 1
+        if program == "torchrun":
+            args = get_args_parser().parse_args([re.sub(r"^\$\w+", "0", word) for word in words])
+            ranks, words = (
+                int(args.nproc_per_node),
+                [args.training_script, *args.training_script_args],
+            )
+            if args.nnodes != "1:1" or args.module:  # test_train.py and test_copying.py run these
+                flags.parse(words[1:])
+                continue
+        if not words or words[0] not in ("train.py", "explain.py") or words == ["explain.py"]:
+            continue  # the scripts and the comparison have tests of their own
+        script, *argv = words
+        if "dry-run" in argv:  # it makes its own process group
+            assert "total" in run("python", script, *argv, *SHORT)[0]
+        else:
+            assert launch(ranks, call, tmp_path, script, argv + SHORT * ("plan" not in argv))[0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_what_a_page_names_exists(page):
+    text = re.sub(r"#SBATCH.*", "", page.read_text())
+    sources = [ROOT / "explain.py", *(ROOT / "scripts").glob("*.py")]
+    known = set(re.findall(r'"(--[\w-]+)"', "".join(path.read_text() for path in sources)))
+    flags.add_flags(parser := flags.Parser())
+    known |= {*parser._option_string_actions, *get_args_parser()._option_string_actions}
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= known
+
+    for module, path in re.findall(rf"`({MODULES})\.(?!py\b)([\w.]+)", text):
+        functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    tests = "".join(
+        path.read_text() for path in [*ROOT.glob("test_*.py"), *ROOT.glob("tests/*.py")]
+    )
+    for name in re.findall(r"`(test_\w+)`", text):
+        assert f"def {name}(" in tests
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for name in re.findall(r"\b(?:scripts/)?\w+\.py\b", text):
+        assert (ROOT / name).exists(), name
