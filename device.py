@@ -112,6 +112,9 @@ def process_group(
     yield
     barrier()
     dist.destroy_process_group()
+    # gloo's threads may still need the interpreter, to release the last collective's tensors. If
+    # it has begun to exit by then, the process aborts.
+    time.sleep(0.2)
 
 
 def _fresh_namespace(store: dist.Store, me: int, size: int, timeout: float) -> dist.Store:

@@ -399,8 +399,8 @@ def find_start(config: flags.Config) -> Path | None:
 def resume(job: Job, path: Path, corpus: data.Corpus, settings: Mapping[str, Any]) -> int:
     """Returns the step, which is also the position in the data and in the schedule."""
     config = job.config
-    if config.strategy in ("ddp", "zero1", "zero2"):
-        # These sort their buckets anew after one backward, which changes how sums round. A step
+    if config.strategy == "ddp":
+        # DDP sorts its buckets anew after one backward, which changes how its sums round. A step
         # that the load will overwrite brings them to where an unbroken run has them.
         job.step(1, corpus.batch(1, config.batch_size, config.seed))
     shape = {k: v for k, v in asdict(job.shape).items() if k not in ("seq_len", "dropout")}

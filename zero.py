@@ -62,6 +62,7 @@ class _Ranks:
         self.group, self.rank, self.size = group, 0, 1
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
 
     def rows(self, whole: Tensor) -> Tensor:
         """A view of this rank's rows. The last ranks may get few or none. A scalar is not cut."""
@@ -86,24 +87,11 @@ class _Ranks:
             columns.append(_padded(grad, self.size * room).view(self.size, room))
         # Each line ends with a flag for each parameter, "I used it". They make the buffer fp32.
         flags = torch.tensor(used, dtype=torch.float32).to(params[0].device, non_blocking=True)
-        lines = torch.cat([*columns, flags.expand(self.size, -1)], dim=1)
-        if self.size == 1:
-            arrived, work = lines, None
-        elif f"{lines.device.type}:gloo" in dist.get_backend_config(self.group):
-            # gloo's reduce-scatter is an all-reduce inside, and sends twice what it should. So the
-            # ranks swap lines, and each adds up the ones that it gets.
-            arrived = torch.empty_like(lines)
-            work = dist.all_to_all_single(arrived, lines, group=self.group, async_op=True)
-        else:
-            arrived = torch.empty_like(lines[:1])
-            work = _reduce_scatter(arrived[0], lines.flatten(), group=self.group, async_op=True)
+        wait = self._sum_lines([*columns, flags.expand(self.size, -1)])
         shapes = [self.rows(param).shape for param in params]
 
         def finish() -> list[Tensor | None]:
-            if work:
-                work.wait()
-            line = sum(arrived[1:], start=arrived[0]).div_(self.size)
-            *means, used_anywhere = line.split([*rooms, len(params)])
+            *means, used_anywhere = wait().div_(self.size).split([*rooms, len(params)])
             return [
                 means[i][: shape.numel()].view(shape) if used[i] or used_anywhere[i] else None
                 for i, shape in enumerate(shapes)
@@ -111,12 +99,40 @@ class _Ranks:
 
         return finish
 
+    def _sum_lines(self, columns: list[Tensor]) -> Callable[[], Tensor]:
+        """Line r is `column[r]` of each column, joined. Rank r gets its sum over the ranks."""
+        if self.size == 1:
+            return lambda: torch.cat(columns, dim=1)[0]
+        work: Any
+        if f"{columns[0].device.type}:gloo" in dist.get_backend_config(self.group):
+            # gloo's reduce-scatter is an all-reduce inside, and sends twice what it should. So
+            # each rank sends the others their lines, and adds what arrives to its own.
+            sent = torch.cat([column[r] for r in self.others for column in columns])
+            arrived = torch.empty_like(sent).view(len(self.others), -1)
+            sizes = [arrived.size(1) * (r != self.rank) for r in range(self.size)]
+            work = dist.all_to_all_single(arrived.view(-1), sent, sizes, sizes, self.group, True)
+            kept = [column[self.rank] for column in columns]
+        else:
+            sent = torch.cat(columns, dim=1)
+            arrived, kept = torch.empty_like(sent[:1]), []
+            work = _reduce_scatter(arrived[0], sent.view(-1), group=self.group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            total, start = sum(arrived[1:], start=arrived[0]), 0
+            for own in kept:
+                total[start : start + len(own)].add_(own)
+                start += len(own)
+            return total
+
+        return wait
+
     def all_gather(self, shards: list[Tensor], wholes: list[Tensor]) -> Callable[[], None]:
         """Fills `wholes` from the `shards` of all ranks."""
         rooms = [self.room(whole) for whole in wholes]
         lines = wholes[0].new_empty(self.size, sum(rooms))
         mine = torch.cat(list(map(_padded, shards, rooms)), out=lines[self.rank])
-        work = _all_gather(lines.flatten(), mine, self.group, True) if self.size > 1 else None
+        work = _all_gather(lines.view(-1), mine, self.group, True) if self.size > 1 else None
 
         def finish() -> None:
             if work:
@@ -343,15 +359,15 @@ class ZeroOptimizer(Optimizer):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips the global gradient. Returns its norm before that, the same on every rank."""
-        grads, total = self._gradients().values(), torch.zeros((), device=self._params()[0].device)
-        for grad in grads:
-            if grad.ndim or self._ranks.rank == 0:  # every rank has the scalars
-                flat = grad.flatten().float()
-                total += flat.dot(flat)
+        grads, params = self._gradients(), self._params()
+        total = torch.zeros((), device=params[0].device)
+        for param in params:  # not in bucket order, so that a resumed run rounds alike
+            if param in grads and (param.ndim or self._ranks.rank == 0):  # all ranks have scalars
+                total += grads[param].float().square().sum()
         if self._ranks.size > 1:
             dist.all_reduce(total, group=self._ranks.group)
         norm = total.sqrt()
-        for grad in grads if norm > max_norm else []:
+        for grad in grads.values() if norm > max_norm else []:
             grad.mul_(max_norm / (norm + 1e-6))
         return norm
 
@@ -524,22 +540,20 @@ class _Unit:
 
     @torch.no_grad()
     def reduce(self) -> Callable[[], None]:
-        pairs = [
-            pair for pair in zip(self.shards(), self.twins, strict=True) if pair[0].requires_grad
-        ]
-        if not pairs:
+        shards = [shard for shard in self.shards() if shard.requires_grad]
+        twins = [twin for twin in self.twins if twin.requires_grad]
+        if not twins:
             return lambda: None
-        twins = [twin for _, twin in pairs]
         finish = self.ranks.reduce_scatter(twins, [twin.grad for twin in twins])
         for twin in twins:
             twin.grad = None
 
         def receive() -> None:
-            for (shard, twin), mean in zip(pairs, finish(), strict=True):
+            for shard, mean in zip(shards, finish(), strict=True):
                 if mean is not None and shard.grad is not None:
                     shard.grad.to_local().add_(mean)
                 elif mean is not None:
-                    shard.grad = _as_dtensor(mean.to(shard.dtype), twin, shard.device_mesh)
+                    shard.grad = _as_dtensor(mean.to(shard.dtype), shard, shard.device_mesh)
 
         return receive
 

@@ -30,7 +30,8 @@ def test_a_file_copied_alone_runs_the_example_in_its_docstring(tmp_path, name):
     first = next(i for i, line in enumerate(lines) if line.startswith(("    import", "    from")))
     example = textwrap.dedent("\n".join(x for x in lines[first:] if x[:1] in ("", " ")))
     shutil.copy(ROOT / f"{name}.py", tmp_path)
-    (tmp_path / "example.py").write_text(example)
+    pause = "\nimport time; time.sleep(0.2)"  # for the reason that device.process_group gives
+    (tmp_path / "example.py").write_text(example + pause)
     launcher = ("torchrun", "--nproc-per-node", 2) if "process_group" in example else ("python",)
     run(*launcher, "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
 

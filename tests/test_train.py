@@ -188,9 +188,10 @@ def test_a_token_file_trains(tmp_path):
 
 def test_resuming(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
-    argv = "--steps 6 --warmup 1 --save-every 3 --dtype float16 --dropout 0.1"
+    argv = "--steps 6 --warmup 1 --save-every 3 --dtype float16 --dropout 0.1 --batch-size 1"
     launch(2, main, f"{argv} --out {a} --export {a}.pt --resume")
-    unbroken = metrics(a)
+    unbroken, loss_scale = metrics(a), checkpoint_extra(a)
+    assert unbroken[2]["loss_scale"] < 2**16  # so there is a scale to restore
     assert "has checkpoints, so use a bare --resume" in launch(2, main, f"{argv} --out {a}")[0]
     assert "has dim 16, not 32" in launch(2, main, f"{argv} --out {a} --resume --dim 32")[0]
     assert "past --steps 5" in launch(2, main, f"{argv} --out {a} --resume --steps 5")[0]
@@ -205,17 +206,17 @@ def test_resuming(tmp_path):
     assert "passing over step-00000006" in out and "warning" not in out
     assert [row | {"seconds": 0} for row in metrics(a)] == [r | {"seconds": 0} for r in unbroken]
     torch.testing.assert_close(torch.load(f"{b}.pt"), torch.load(f"{a}.pt"), rtol=0, atol=0)
-    assert checkpoint_extra(a)["loss_scale"]["good_steps"] > 3
+    assert checkpoint_extra(a) == loss_scale
 
     (tmp_path / "other.txt").write_text("other words " * 50)
     changes = f"--batch-size 2 --data {tmp_path}/other.txt"
     out = launch(2, main, f"{argv} --out {b} --resume {a}/step-00000003 {changes}")[0]
-    assert "batch size was 4 and is now 2" in out and "data was" in out
+    assert "batch size was 1 and is now 2" in out and "data was" in out
     assert "has checkpoints" in launch(2, main, f"{argv} --out {a} --resume {b}/step-00000006")[0]
 
 
 def checkpoint_extra(folder):
-    return torch.load(folder / "step-00000006" / "state.pt")["extra"]
+    return torch.load(folder / "step-00000006" / "state.pt")["extra"]["loss_scale"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2"])
