@@ -22,7 +22,6 @@ Every rank must call each function here.
         assert (loaded.step, loaded.extra) == (10, {"best": 1.5})
 """
 
-import io
 import json
 import os
 import pickle
@@ -38,6 +37,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -104,7 +104,7 @@ def save(
     final = Path(out_dir) / f"step-{step:08d}"
     partial, doing = _hidden(final), f"cannot save {final}"
     manifest = {"format": FORMAT, "torch": str(torch.__version__), "step": step, "sharded": sharded}
-    _on_main(doing, lambda: _begin(partial, settings, extra))
+    _on_main(doing, lambda: _begin(partial, settings))
     try:
         state = _state(model, optimizer)
         if sharded:  # DCP gets the tensors alone, since it would pickle anything else
@@ -112,7 +112,7 @@ def save(
             with _dcp_errors(doing):
                 dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial, sync_files=True))
         state = _gather(state) | {"extra": extra}
-        _on_main(doing, lambda: _write(partial / STATE, lambda file: torch.save(state, file)))
+        _on_main(doing, lambda: _write_state(partial / STATE, state))
         names = _on_main(doing, lambda: sorted(os.listdir(partial)))
         manifest |= {"settings": dict(settings or {}), "files": _checksums(partial, names, doing)}
         _on_main(doing, lambda: _publish(partial, final, manifest))
@@ -156,14 +156,8 @@ def _hidden(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def _begin(partial: Path, settings: Mapping[str, Any] | None, extra: Any) -> None:
-    json.dumps(dict(settings or {}))
-    buffer = io.BytesIO()
-    torch.save(extra, buffer)
-    try:
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except pickle.UnpicklingError:
-        raise ValueError("extra could not be loaded safely; use plain values and tensors") from None
+def _begin(partial: Path, settings: Mapping[str, Any] | None) -> None:
+    json.dumps(dict(settings or {}))  # if this is to fail, let it fail before the long part
     for leftover in partial.parent.glob(".step-*.partial"):  # of saves that were killed
         if _NAME.fullmatch(leftover.stem[1:]):
             shutil.rmtree(leftover)
@@ -175,6 +169,12 @@ def _write(path: Path, fill: Callable[[Any], Any]) -> None:
         fill(file)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _write_state(path: Path, state: dict[str, Any]) -> None:
+    _write(path, lambda file: torch.save(state, file))
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        raise ValueError(f"{unsafe[0]} could not be loaded safely, so use plain values and tensors")
 
 
 def _sync_folder(folder: Path) -> None:
@@ -493,8 +493,11 @@ def _whole(shard: Any) -> Tensor:
 def _gather(state: dict[str, Any]) -> dict[str, Any]:
     hyperparameters: dict[str, Any] = {}
     for group in state["param_groups"]:
-        settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-        settings = {k: v for k, v in settings.items() if k not in _KERNEL_CHOICES}
+        settings = {
+            key: value.item() if isinstance(value, np.generic) else value  # as schedules may give
+            for key, value in group.items()
+            if key not in ("params", "param_names", *_KERNEL_CHOICES)
+        }
         hyperparameters |= dict.fromkeys(group["params"], settings)
     parts = {key: state[key] for key in ("model", "optimizer")}
     parts["hyperparameters"] = hyperparameters

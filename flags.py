@@ -34,7 +34,7 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
 @dataclass(frozen=True)
 class Config:
     strategy: str = flag("fsdp2", "how to use the ranks", choices=STRATEGIES, title="layout")
-    replicas: int = flag(1, "HSDP: copies of the sharded model", least=1, only=FSDP)
+    replicas: int = flag(1, "copies of the sharded model, for HSDP", least=1, only=FSDP)
     tp: int = flag(1, "tensor parallel degree", least=1, only=FSDP2)
     sequence_parallel: bool = flag(False, "also split the sequence over tp", needs="tp")
     ep: int = flag(1, "expert parallel degree", least=1, only=FSDP2, needs="experts")

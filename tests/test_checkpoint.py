@@ -8,6 +8,7 @@ import signal
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from launch import CPU, launch
@@ -110,7 +111,7 @@ def test_other_layouts_checkpoints_load_bit_for_bit(saved_in, index):
 def small(width=3, steps=1):
     torch.manual_seed(steps)
     model = nn.ModuleDict({"used": nn.Linear(3, width), "idle": nn.Linear(1, 1)})
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1 * (1 + steps))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=np.float64(0.1) * (1 + steps))
     for _ in range(steps):
         model["used"](torch.ones(3)).sum().backward()
         optimizer.step()
