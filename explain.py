@@ -342,14 +342,12 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     choices = size * config.seq_len * config.top_k // (config.tp if config.sequence_parallel else 1)
     even_routing = [(choices + expert) // config.experts for expert in range(config.experts)]
 
-    def step(count: int, after_each: Callable[[], None]) -> None:
+    def passes(count: int, after_each: Callable[[], None]) -> None:
         for index in range(count):
             with accumulate.gradient_sync(job.model, None, config.sync, is_last=index == count - 1):
                 tokens = torch.zeros(size, config.seq_len, dtype=torch.long)
                 train.summed_cross_entropy(job.forward(tokens)[0], tokens).backward()
             after_each()
-        optimizer.step()
-        optimizer.zero_grad()
 
     # Fake tensors have no values, so where the model reads its token counts it is told even ones.
     with (
@@ -358,10 +356,13 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     ):
         job.model.to_empty(device="cpu")
         optimizer = train.build_optimizer(config, job.model, torch.optim.AdamW, fused=True)
-        step(1, lambda: None)  # the first step makes the optimizer's state
+        # The first update makes the optimizer's state. Later ones allocate and send nothing.
+        passes(1, lambda: None)
+        optimizer.step()
+        optimizer.zero_grad()
         tracker = FSDPMemTracker(job.model, optimizer)
         with tracker, measure.Collectives(axes_of(job.meshes)) as log:
-            step(rounds, tracker.reset_mod_stats)
+            passes(rounds, tracker.reset_mod_stats)
 
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
     sent: dict[str, float] = defaultdict(float)

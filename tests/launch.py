@@ -1,5 +1,6 @@
 """Real processes for the tests, each launch with a deadline."""
 
+import atexit
 import functools
 import io
 import multiprocessing
@@ -47,7 +48,8 @@ def launch(ranks, function, *args, deadline=120):
     pool = POOLS.pop(ranks, None) or [*_start_workers(ranks)]
     results, end = {}, time.monotonic() + deadline
     try:
-        for _, pipe in pool:
+        for worker, pipe in pool:
+            os.kill(worker.pid, signal.SIGCONT)
             pipe.send((function, args))
         while waiting := [pipe for _, pipe in pool if pipe not in results]:
             ready = wait(waiting, end - time.monotonic())
@@ -59,8 +61,17 @@ def launch(ranks, function, *args, deadline=120):
         for worker, _ in pool:
             worker.kill()
         raise
+    for worker, _ in pool:  # even idle, gloo's polling would take time from the next test
+        os.kill(worker.pid, signal.SIGSTOP)
     POOLS[ranks] = pool
     return [results[pipe] for _, pipe in pool]
+
+
+@atexit.register
+def _kill_workers():
+    for pool in POOLS.values():
+        for worker, _ in pool:
+            worker.kill()
 
 
 def _start_workers(ranks):
