@@ -25,7 +25,7 @@ from measure import Collectives
 from model import ModelConfig, Transformer
 
 BASE = "--vocab-size 67 --dim 32 --layers 3 --heads 4 --hidden 24 --seq-len 8 --batch-size 7 "
-BASE += "--micro-batch-size 1 --lr 0.1 --warmup 0 --steps 3 --weight-decay 0 --clip 0"
+BASE += "--lr 0.1 --warmup 0 --steps 3 --weight-decay 0 --clip 0"
 MOE = "--experts 4 --balance 0.1"
 MAX_NORM = 0.5  # from the second step on; low enough to bite
 
@@ -82,7 +82,8 @@ def routes(inputs, routing):
 
 
 def build(layout):
-    job = train.build_job(flags.parse(f"{BASE} {layout}".split()), CPU)
+    size = 2 if device.world_size() < 4 else 1  # so that there are several micro-batches
+    job = train.build_job(flags.parse(f"{BASE} --micro-batch-size {size} {layout}".split()), CPU)
     job.optimizer = train.build_optimizer(job.config, job.model, torch.optim.SGD, momentum=0.9)
     return job
 

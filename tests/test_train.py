@@ -188,7 +188,8 @@ def test_a_token_file_trains(tmp_path):
 
 def test_resuming(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
-    argv = "--steps 6 --warmup 1 --save-every 3 --dtype float16 --dropout 0.1 --batch-size 1"
+    argv = "--steps 6 --warmup 1 --save-every 3 --dtype float16 --dropout 0.1"
+    argv += " --batch-size 1 --seq-len 1"  # one token's gradient is sure to overflow
     launch(2, main, f"{argv} --out {a} --export {a}.pt --resume")
     unbroken, loss_scale = metrics(a), checkpoint_extra(a)
     assert unbroken[2]["loss_scale"] < 2**16  # so there is a scale to restore
