@@ -108,22 +108,37 @@ def train_step(
 
 
 def split_batch(
-    batch: Batch, micro_batch_size: int | None = None, group: dist.ProcessGroup | None = None
+    batch: Batch,
+    micro_batch_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    *,
+    same_size: bool = False,
 ) -> list[Batch]:
-    """This rank's rows of a global batch, as micro-batches. Every rank gets equally many."""
+    """This rank's rows of a global batch, as micro-batches. Every rank gets equally many.
+
+    `same_size` fills short ones up with masked rows, so that compiled code sees a single shape.
+    """
     rank, ranks = _place(group)
     rows = len(batch["labels"])
     if rows == 0 or (micro_batch_size is not None and micro_batch_size < 1):
         raise ValueError(f"cannot split {rows} rows into micro-batches of {micro_batch_size}")
     most = math.ceil(rows / ranks)
-    size = micro_batch_size or most
+    size = min(micro_batch_size or most, most)
     start, stop = rank * rows // ranks, (rank + 1) * rows // ranks
 
     def take(first: int, end: int) -> Batch:
         return {key: value[first:end] for key, value in batch.items()}
 
     mine = [take(first, min(first + size, stop)) for first in range(start, stop, size)]
-    return _padded(mine, math.ceil(most / size), like=take(0, 1))
+    mine = _padded(mine, math.ceil(most / size), like=take(0, 1))
+    return [_filled(micro, size) for micro in mine] if same_size else mine
+
+
+def _filled(micro: Batch, size: int) -> Batch:
+    rows = len(micro["labels"])
+    filled = {key: value[[*range(rows), *[0] * (size - rows)]] for key, value in micro.items()}
+    filled["labels"][rows:] = IGNORE
+    return filled
 
 
 def _padded(micro_batches: Sequence[Batch], count: int, like: Batch) -> list[Batch]:

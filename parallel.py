@@ -154,7 +154,11 @@ def _wrap_forward(block: nn.Module, wrap: Callable[[Callable], Callable]) -> Non
 def apply_compile(
     model: nn.Module, *, blocks: Choice = None, mode: str | None = None, backend: str = "inductor"
 ) -> None:
-    """Compiles each block; equal blocks share one graph. A failure shows at the first forward."""
+    """Compiles each block; equal blocks share one graph. A failure shows at the first forward.
+
+    Under FSDP1, give a step's micro-batches one shape: torch can't compile for a second one while
+    a sharded gradient is waiting.
+    """
     for block in find_blocks(model, blocks):
         _wrap_forward(block, functools.partial(torch.compile, mode=mode, backend=backend))
 

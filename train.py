@@ -190,7 +190,8 @@ class Job:
             return self.model(inputs)
 
     def micro_batches(self, batch: Mapping[str, Tensor]) -> list[Any]:
-        mine = accumulate.split_batch(batch, self.config.micro_batch_size, self.meshes.batch_group)
+        size, group = self.config.micro_batch_size, self.meshes.batch_group
+        mine = accumulate.split_batch(batch, size, group, same_size=self.config.compile)
         return device.to_device(mine, self.device, non_blocking=True)
 
     def step(self, step: int, batch: Mapping[str, Tensor]) -> dict[str, Any]:
