@@ -210,7 +210,7 @@ class Job:
             logits, routing = self.forward(micro["inputs"])
             loss = summed_cross_entropy(logits, micro["labels"])
             if routing is not None:  # a sequence counts once for each of its valid tokens
-                valid = (micro["labels"] != -100).sum(1)
+                valid = (micro["labels"] != accumulate.IGNORE).sum(1)
                 loss = loss + config.balance * (routing.imbalance * valid).sum()
                 usage.add_((routing.counts * (valid > 0)[:, None, None]).sum(0))
             return loss
