@@ -37,7 +37,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 __all__ = [
@@ -63,18 +63,22 @@ def accumulate_gradients(
     group: dist.ProcessGroup | None = None,
     sync: str = "every",
     scale: float = 1.0,
+    ignore_index: int = IGNORE,
 ) -> tuple[float, int]:
     """Runs forward and backward on each micro-batch. Returns the step's loss and its token count.
 
     `summed_loss(micro_batch)` runs the model and returns the sum, not the mean, over the valid
-    tokens. `group` is the ranks that have different data: by default, all. Each of them needs at
+    tokens. Those are the ones whose label is not `ignore_index`, so that must be the label that
+    your loss ignores. `group` is the ranks that have different data: by default, all. Each needs at
     least one micro-batch. `sync` is explained in `gradient_sync`, and `scale` in `LossScale`.
     """
     _, ranks = _rank_and_size(group)
-    tokens, count = _count_over_ranks(micro_batches, group)
+    tokens, count = _count_over_ranks(micro_batches, group, ignore_index)
     if tokens == 0:
         return 0.0, 0
-    micro_batches = _add_masked_micro_batches(micro_batches, count, like=micro_batches[0])
+    # A rank that is short of data must still join every collective, so it runs masked rows.
+    masked = _masked(micro_batches[0], ignore_index)
+    micro_batches = list(micro_batches) + [masked] * (count - len(micro_batches))
 
     losses = []
     for index, micro in enumerate(micro_batches):
@@ -158,12 +162,20 @@ def train_step(
     sync: str = "every",
     max_norm: float = math.inf,
     loss_scale: "LossScale | None" = None,
+    ignore_index: int = IGNORE,
 ) -> StepResult:
     """One optimizer step. `accumulate_gradients` and `clip_gradients` explain the arguments."""
     # 1. Forward and backward, on each micro-batch.
     scale = loss_scale.value if loss_scale else 1.0
     loss, tokens = accumulate_gradients(
-        model, optimizer, micro_batches, summed_loss, group=group, sync=sync, scale=scale
+        model,
+        optimizer,
+        micro_batches,
+        summed_loss,
+        group=group,
+        sync=sync,
+        scale=scale,
+        ignore_index=ignore_index,
     )
     if tokens == 0:
         return StepResult(loss=0.0, grad_norm=0.0, tokens=0, skipped=True)
@@ -238,38 +250,58 @@ def clip_gradients(
 
 
 def _global_norm(model: nn.Module) -> float:
-    """Counts every element of the gradient once, however the parameters are sharded.
+    """Counts every element of the gradient once, however it is spread over the ranks.
 
-    A sum over all ranks counts a shard once for each rank that holds it, so we must divide by that
-    number, which is ranks / shards. With 4 ranks and 2 shards, it is 2. We multiply by the shards
-    before the sum, and divide by the ranks after it.
+    For each axis of its mesh, a DTensor has one of three placements:
+
+        Shard       the ranks have different elements    add up their sums of squares
+        Replicate   the ranks have equal copies          nothing to add: one copy counts
+        Partial     the ranks have terms of a sum        add up the terms first, then square
+
+    Gradients that are sharded over the same groups of ranks share one all-reduce for each group.
     """
-    shards = _count_shards(model)
-    squares = []
-    for parameter, count in shards.items():
+    squares: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
+    expert_groups = _expert_groups(model)
+    for parameter in model.parameters():
+        # A rank with no gradient here must still join the all-reduces of the ranks that have one.
+        groups = _shard_groups(parameter if parameter.grad is None else parameter.grad)
+        if parameter in expert_groups:
+            groups += (expert_groups[parameter],)
+        terms = squares.setdefault(groups, [])
         if parameter.grad is not None:
-            flat = _local(parameter.grad).flatten().float()
-            squares.append(count * flat.dot(flat))  # on a CPU, faster and more exact than a norm
-    total = torch.stack(squares).sum() if squares else torch.zeros(())
-    if any(count > 1 for count in shards.values()):  # otherwise each rank has it all, as in DDP
-        total = _sum_over(None, total) / dist.get_world_size()
+            terms.append(_sum_of_squares(parameter.grad))
+
+    total = torch.zeros(())
+    for groups, terms in squares.items():
+        subtotal = torch.stack(terms).sum() if terms else torch.zeros(())
+        for group in groups:
+            subtotal = _sum_over(group, subtotal)
+        total = total + subtotal
     return total.sqrt().item()
 
 
-def _count_shards(model: nn.Module) -> dict[Tensor, int]:
-    """For each parameter, into how many different shards the ranks split it."""
-    shards: dict[Tensor, int] = dict.fromkeys(model.parameters(), 1)
-    for module in model.modules():
-        # model_parallel.py sets ep_size on a list of experts that it has divided among the ranks.
-        ep_size: Any = getattr(module, "ep_size", None)
-        if ep_size:
-            shards |= dict.fromkeys(module.parameters(), ep_size)
-    for weight in shards:
-        if isinstance(weight, DTensor):
-            for size, placement in zip(weight.device_mesh.shape, weight.placements, strict=True):
-                if not placement.is_replicate():
-                    shards[weight] *= size
-    return shards
+def _shard_groups(tensor: Tensor) -> tuple[dist.ProcessGroup, ...]:
+    """One group of ranks for each mesh axis along which `tensor` is sharded."""
+    groups = []
+    if isinstance(tensor, DTensor):
+        for axis, placement in enumerate(tensor.placements):
+            if not placement.is_replicate() and not placement.is_partial():
+                groups.append(tensor.device_mesh.get_group(axis))
+    return tuple(groups)
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    """Of the elements that this rank holds."""
+    if isinstance(gradient, DTensor) and any(one.is_partial() for one in gradient.placements):
+        summed = [Replicate() if one.is_partial() else one for one in gradient.placements]
+        gradient = gradient.redistribute(placements=summed)  # an all-reduce
+    values = _local(gradient)
+    if values.is_sparse:  # it may list an index twice, and coalescing adds those entries up
+        values = values.coalesce().values()
+    if values.is_complex():
+        values = values.abs()
+    flat = values.flatten().float()
+    return flat.dot(flat)  # on a CPU, faster and more exact than a norm
 
 
 # From a global batch to micro-batches
@@ -281,20 +313,24 @@ def split_batch(
     group: dist.ProcessGroup | None = None,
     *,
     same_size: bool = False,
+    ignore_index: int = IGNORE,
 ) -> list[Batch]:
     """This rank's rows of a global batch, as micro-batches. Every rank gets equally many.
 
-    For example, 5 rows a to e in micro-batches of 2, where "-" is a masked row, with no loss:
+    For example, 5 rows a to e in micro-batches of 2. "-" is a masked row, whose labels are all
+    `ignore_index`, so that it has no loss:
 
         rank 0   [a b] [-]
         rank 1   [c d] [e]
 
     `same_size` fills short micro-batches up with masked rows, so that compiled code sees one shape.
+
+    Every rank must pass the same batch. Rows from a DistributedSampler are already this rank's own,
+    so don't split those again.
     """
     rank, ranks = _rank_and_size(group)
     rows = len(batch["labels"])
-    if rows == 0 or (micro_batch_size is not None and micro_batch_size < 1):
-        raise ValueError(f"cannot split {rows} rows into micro-batches of {micro_batch_size}")
+    _check_split(batch, rows, micro_batch_size)
     most_rows = math.ceil(rows / ranks)  # that any rank gets
     size = min(micro_batch_size or most_rows, most_rows)
     start, stop = rank * rows // ranks, (rank + 1) * rows // ranks
@@ -303,23 +339,21 @@ def split_batch(
         return {key: value[first:end] for key, value in batch.items()}
 
     mine = [take(first, min(first + size, stop)) for first in range(start, stop, size)]
-    mine = _add_masked_micro_batches(mine, math.ceil(most_rows / size), like=take(0, 1))
+    mine += [_masked(take(0, 1), ignore_index)] * (math.ceil(most_rows / size) - len(mine))
     if same_size:
-        mine = [_add_masked_rows(micro, size) for micro in mine]
+        mine = [_add_masked_rows(micro, size, ignore_index) for micro in mine]
     return mine
 
 
-def _add_masked_micro_batches(given: Sequence[Batch], count: int, like: Batch) -> list[Batch]:
-    """A rank that is short of data must still join every collective, so it runs masked rows."""
-    masked = {**like, "labels": torch.full_like(like["labels"], IGNORE)}
-    return list(given) + [masked] * (count - len(given))
+def _masked(micro: Batch, ignore_index: int) -> Batch:
+    return {**micro, "labels": torch.full_like(micro["labels"], ignore_index)}
 
 
-def _add_masked_rows(micro: Batch, size: int) -> Batch:
+def _add_masked_rows(micro: Batch, size: int, ignore_index: int) -> Batch:
     rows = len(micro["labels"])
     indices = list(range(rows)) + [0] * (size - rows)  # the new rows are copies of the first
     filled = {key: value[indices] for key, value in micro.items()}
-    filled["labels"][rows:] = IGNORE
+    filled["labels"][rows:] = ignore_index
     return filled
 
 
@@ -327,17 +361,29 @@ def _add_masked_rows(micro: Batch, size: int) -> Batch:
 
 
 def _count_over_ranks(
-    micro_batches: Sequence[Batch], group: dist.ProcessGroup | None
+    micro_batches: Sequence[Batch], group: dist.ProcessGroup | None, ignore_index: int
 ) -> tuple[int, int]:
     """The valid tokens on all ranks together, and the most micro-batches that any rank has."""
     if not micro_batches:
-        raise ValueError("each rank needs a micro-batch, so give this one a row of -100 labels")
+        raise ValueError("each rank needs a micro-batch, so give this one a masked row")
     rank, ranks = _rank_and_size(group)
     table = torch.zeros(ranks, 2, dtype=torch.long)  # each rank fills in its own row
-    table[rank, 0] = sum(int((micro["labels"] != IGNORE).sum()) for micro in micro_batches)
+    table[rank, 0] = sum(int((micro["labels"] != ignore_index).sum()) for micro in micro_batches)
     table[rank, 1] = len(micro_batches)
     table = _sum_over(group, table)
     return int(table[:, 0].sum()), int(table[:, 1].max())
+
+
+def _check_split(batch: Batch, rows: int, size: int | None) -> None:
+    if rows == 0 or (size is not None and size < 1):
+        raise ValueError(f"cannot split {rows} rows into micro-batches of {size}")
+    for key, value in batch.items():
+        shape = [len(value)] if isinstance(value, Sequence) else getattr(value, "shape", [])
+        if list(shape[:1]) != [rows]:
+            raise ValueError(
+                f"the batch has {rows} rows, but its {key!r} has the shape {list(shape)}, so give "
+                "that field one entry for each row, or build the micro-batches yourself"
+            )
 
 
 def _check_sync(model: Any, sync: str, is_last: bool) -> None:
@@ -348,6 +394,18 @@ def _check_sync(model: Any, sync: str, is_last: bool) -> None:
     is_offloaded_fsdp1 = getattr(getattr(model, "cpu_offload", None), "offload_params", False)
     if is_offloaded_fsdp1 and sync == "every" and not is_last:
         raise ValueError('FSDP1 with offload keeps only its latest reduction, so sync on "last"')
+
+
+def _expert_groups(model: nn.Module) -> dict[Tensor, dist.ProcessGroup]:
+    """For each weight in a divided list of experts, the ranks among which the list is divided."""
+    groups: dict[Tensor, dist.ProcessGroup] = {}
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and hasattr(module, "ep_size"):  # by model_parallel.py
+            mesh: Any = getattr(module, "ep_mesh", None)
+            if mesh is None:
+                raise ValueError("the experts have no ep_mesh, so copy a newer model_parallel.py")
+            groups |= dict.fromkeys(module.parameters(), mesh.get_group())
+    return groups
 
 
 def _local(tensor: Tensor) -> Tensor:

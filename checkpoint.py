@@ -89,7 +89,7 @@ def save(
     out_dir: str | Path,
     step: int,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | None,
     keep: int | None = None,
     *,
     sharded: bool = True,
@@ -100,7 +100,8 @@ def save(
 
     With `sharded=False`, rank 0 gathers full tensors and writes them as one file. `settings` goes
     into the manifest as JSON. `extra` may be any nest of plain values and tensors, and rank 0's is
-    the one that is stored.
+    the one that is stored, so it can't hold shards. To save a second optimizer, or a second model
+    such as an average of the weights, call `save` again with another `out_dir`.
     """
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be at least 0 and keep at least 1, not {step} and {keep}")
@@ -108,6 +109,7 @@ def save(
     partial, context = _hidden(final), f"cannot save {final}"
     manifest = {"format": FORMAT, "torch": str(torch.__version__), "step": step, "sharded": sharded}
     manifest["settings"] = dict(settings or {})
+    _on_all(context, lambda: _check_unsharded(extra))
 
     with _partial_folder(partial, manifest, context):
         # 1. Each rank writes its own shards. We take the tensors out of `state` and give DCP only
@@ -135,14 +137,14 @@ def save(
 def load(
     path: str | Path,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | None = None,
     *,
     require: Mapping[str, Any] | None = None,
 ) -> Loaded:
     """Restores the weights, and the optimizer's state and settings, however they were sharded.
 
-    Names and shapes must match exactly. So must those saved `settings` that `require` names. All
-    that is checked before anything changes.
+    With no optimizer, it takes the weights alone. Names and shapes must match exactly. So must
+    those saved `settings` that `require` names. All that is checked before anything changes.
     """
     path = Path(path)
     manifest = _verify(path)
@@ -152,7 +154,10 @@ def load(
     # 1. Make a state dict that is sharded as this job needs it. It tells DCP what to read.
     saved: dict[str, Any] = {}
     _on_all(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
-    state = _local_state(model, optimizer, blank=True)
+    if optimizer is None:
+        saved["optimizer"] = {}
+    with _thawed(model, saved["optimizer"]):
+        state = _local_state(model, optimizer, blank=True)
     _check_fit(saved, state, context)
     rank, _ = _rank_and_size()
     state["param_groups"] = _on_all(context, lambda: _restored_groups(saved, state))[rank]
@@ -164,7 +169,8 @@ def load(
             dcp.load(for_dcp, storage_reader=_SafeReader(path))
 
     # 3. Hand it to the model and the optimizer.
-    _set_local_state(model, optimizer, state)
+    with _thawed(model, saved["optimizer"]):
+        _set_local_state(model, optimizer, state)
     return Loaded(manifest["step"], manifest["settings"], saved["extra"])
 
 
@@ -276,7 +282,7 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer | None, blank: bool)
     return named
 
 
-def _set_local_state(model: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
+def _set_local_state(model: nn.Module, optimizer: Optimizer | None, state: dict[str, Any]) -> None:
     """The reverse of `_local_state`."""
     fields: dict[str, Any] = defaultdict(dict)
     for key, value in state["optimizer"].items():
@@ -286,8 +292,25 @@ def _set_local_state(model: nn.Module, optimizer: Optimizer, state: dict[str, An
     # A parameter that has never had a gradient has no state, which "strict" would reject.
     options = dsd.StateDictOptions(strict=False)
     with _quiet():
-        dsd.set_optimizer_state_dict(model, optimizer, named, options=options)
+        if optimizer is not None:
+            dsd.set_optimizer_state_dict(model, optimizer, named, options=options)
         dsd.set_model_state_dict(model, state["model"])
+
+
+@contextmanager
+def _thawed(model: nn.Module, saved_state: dict[str, Any]) -> Iterator[None]:
+    """torch's helpers pass over frozen parameters, but one that used to train has saved state."""
+    with_state = {key.rpartition(".")[0] for key in saved_state}
+    frozen = []
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and dsd._get_fqns(model, name) & with_state:  # bare names
+            parameter.requires_grad_(True)
+            frozen.append(parameter)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 def _pop_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
@@ -552,6 +575,19 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):  # it isn't JSON, or isn't a manifest
         pass
     raise _Damaged(f"{path / MANIFEST} is damaged")
+
+
+def _check_unsharded(extra: Any) -> None:
+    """Only rank 0's `extra` is stored, so every rank would get back rank 0's shard."""
+    if isinstance(extra, Mapping | list | tuple):
+        for item in extra.values() if isinstance(extra, Mapping) else extra:
+            _check_unsharded(item)
+    is_spread = isinstance(extra, DTensor) and extra.device_mesh.size() > 1
+    if is_spread and not all(placement.is_replicate() for placement in extra.placements):
+        raise ValueError(
+            "`extra` holds a sharded tensor, so pass its full_tensor() or, for a second "
+            "optimizer or model, call save again with another out_dir"
+        )
 
 
 def _check_settings(path: Path, manifest: dict[str, Any], require: Mapping[str, Any]) -> None:

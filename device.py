@@ -27,6 +27,7 @@ import inspect
 import os
 import sys
 import time
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -258,7 +259,10 @@ def materializer(
     *,
     seed: int = 0,
     init: Callable[[nn.Module], None] | None = None,
+    adjust: Callable[[str, Tensor], None] | None = None,
     weights: Mapping[str, Tensor] | None = None,
+    strict: bool = True,
+    report: Callable[[str], Any] = warnings.warn,
     offload: bool = False,
 ) -> Callable[..., None]:
     """Call this before sharding. It returns `materialize(module, recurse=True)`, to call after.
@@ -266,14 +270,28 @@ def materializer(
     `materialize` fills each meta tensor in place, so tied weights stay tied. Tensors that have
     values keep them. All go to `device`, except that `offload` keeps parameters on the CPU.
 
-    If `weights` is given, the values come from there. It is a state dict of full tensors, which may
-    be memory-mapped or lazy. Otherwise, and for buffers that state dicts leave out, they come from
-    `init(module)`. That defaults to the module's `reset_parameters`, followed by the model's
-    `_init_weights` if it has one. The values depend on `seed` and on the tensor's name, and never
-    on how the model is sharded.
+    Whatever the model's `__init__` did to values is lost, because a meta tensor has none. Values
+    come from `init(module)`, which defaults to the module's `reset_parameters`, followed by the
+    model's `_init_weights` if it has one. `init` gets modules of a copy, without their names. So do
+    anything that goes by name in `adjust(name, tensor)`, which then changes the full tensor in
+    place. For example, nanoGPT ends its `__init__` by shrinking its residual projections:
+
+        def adjust(name, tensor):
+            if name.endswith("c_proj.weight"):
+                tensor /= math.sqrt(2 * layers)
+
+    The values depend on `seed` and on the tensor's name, and never on how the model is sharded.
+
+    If `weights` is given, the values come from there instead, apart from buffers that state dicts
+    leave out. It is a state dict of full tensors, which may be memory-mapped or lazy. With
+    `strict=False`, what it lacks is initialised, and what the model lacks is ignored. On rank 0,
+    `report` is called with the names of both. A wrong shape is always an error.
     """
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
-    full_tensor = _full_tensors(model, weights, _initialiser(model, seed, init))
+    if weights is not None:
+        _check_names(model, weights, strict, report)
+    draw = _initialiser(model, seed, init, adjust)
+    full_tensor = _full_tensors(model, weights or {}, draw, strict=strict and weights is not None)
 
     @torch.no_grad()
     def materialize(root: nn.Module, recurse: bool = True) -> None:
@@ -297,26 +315,20 @@ def materializer(
 
 
 def _full_tensors(
-    model: nn.Module, weights: Mapping[str, Tensor] | None, draw: Callable[[str], Tensor]
+    model: nn.Module, weights: Mapping[str, Tensor], draw: Callable[[str], Tensor], strict: bool
 ) -> Callable[[str, torch.Size], Tensor]:
     """Returns a function from a tensor's name to its full value, from `weights` or else `draw`."""
-    # A tied weight has several names. It is drawn under the first, and a file may have any of them.
-    names_by_tensor = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names_by_tensor[id(tensor)].append(name)
-    aliases = {name: names for names in names_by_tensor.values() for name in names}
-    unknown = sorted(set(weights) - set(aliases)) if weights is not None else []
-    if unknown:
-        raise ValueError(f"the weights have {unknown[0]}, which the model lacks")
+    aliases = _aliases(model)
 
     def full_tensor(name: str, shape: torch.Size) -> Tensor:
         if name not in aliases:  # a buffer that state dicts leave out
             return draw(name)
-        if weights is None:
-            return draw(aliases[name][0])
+        # A file may have a tied weight under any of its names. It is drawn under the first.
         found = [weights[alias] for alias in aliases[name] if alias in weights]
-        if not found:
+        if not found and strict:
             raise ValueError(f"the weights lack {name}")
+        if not found:
+            return draw(aliases[name][0])
         if found[0].shape != shape:
             raise ValueError(f"{name} is {list(found[0].shape)} in the weights, not {list(shape)}")
         if not all(torch.equal(found[0], other) for other in found[1:]):
@@ -327,22 +339,17 @@ def _full_tensors(
 
 
 def _initialiser(
-    model: nn.Module, seed: int, init: Callable[[nn.Module], None] | None
+    model: nn.Module,
+    seed: int,
+    init: Callable[[nn.Module], None] | None,
+    adjust: Callable[[str, Tensor], None] | None,
 ) -> Callable[[str], Tensor]:
     """Returns a function from a tensor's name to its full initial value.
 
     It works on an unsharded meta copy of the model, and gives memory to one module at a time.
     """
     unsharded = copy.deepcopy(model).to("meta")
-
-    def default_init(module: Any) -> None:
-        if hasattr(module, "reset_parameters"):
-            module.reset_parameters()
-        if hasattr(module, "_reset_parameters"):  # nn.MultiheadAttention's name for it
-            module._reset_parameters()
-        init_weights: Any = getattr(unsharded, "_init_weights", None)  # transformers and nanoGPT
-        if init_weights:
-            init_weights(module)
+    init = init or functools.partial(_default_init, unsharded)
 
     @functools.lru_cache(maxsize=1)  # a module's tensors are asked for one after another
     def draw_module(path: str, integer_fill: int = 0) -> dict[str, Tensor]:
@@ -354,7 +361,10 @@ def _initialiser(
             # The module first and then each of its parents, since a parent may overrule it.
             parts = path.split(".") if path else []
             for depth in range(len(parts), -1, -1):
-                (init or default_init)(unsharded.get_submodule(".".join(parts[:depth])))
+                init(unsharded.get_submodule(".".join(parts[:depth])))
+            if adjust:
+                for attribute, tensor in _own_tensors(module).items():
+                    adjust(".".join([*parts, attribute]), tensor)
         if isinstance(module, nn.Embedding) and module.padding_idx is not None:
             module.weight[module.padding_idx] = 0
         values = {name: tensor.detach() for name, tensor in _own_tensors(module).items()}
@@ -371,10 +381,49 @@ def _initialiser(
         else:
             unset = value != draw_module(path, integer_fill=1)[attribute]
         if unset.any():
-            raise ValueError(f"nothing initialises {name}, so set it in a reset_parameters method")
+            raise ValueError(
+                f"nothing initialises {name}, so set it in reset_parameters or `adjust`"
+            )
         return value
 
     return draw
+
+
+def _default_init(model: Any, module: Any) -> None:
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    if hasattr(module, "_reset_parameters"):  # nn.MultiheadAttention's name for it
+        module._reset_parameters()
+    if getattr(model, "_init_weights", None):  # transformers and nanoGPT
+        model._init_weights(module)
+
+
+def _aliases(model: nn.Module) -> dict[str, list[str]]:
+    """For each name in the state dict, all the names of that tensor. A tied weight has several."""
+    names_by_tensor = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names_by_tensor[id(tensor)].append(name)
+    return {name: names for names in names_by_tensor.values() for name in names}
+
+
+def _check_names(
+    model: nn.Module, weights: Mapping[str, Tensor], strict: bool, report: Callable[[str], Any]
+) -> None:
+    aliases, tensors = _aliases(model), model.state_dict()
+    extra = sorted(set(weights) - set(aliases))
+    missing = []
+    for name, names in aliases.items():
+        needs_values = getattr(tensors[name], "is_meta", False)
+        if needs_values and not any(alias in weights for alias in names):
+            missing.append(name)
+    if strict and extra:
+        raise ValueError(f"the weights have {extra[0]}, which the model lacks")
+    if strict or not is_main():
+        return
+    if extra:
+        report(f"ignoring what the model lacks: {', '.join(extra)}")
+    if missing:
+        report(f"initialising what the weights lack: {', '.join(missing)}")
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:

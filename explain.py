@@ -25,7 +25,6 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
     import accumulate
-    import checkpoint
     import data
     import device
     import flags
@@ -35,7 +34,7 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     import train
     from model import Block, ModelConfig, Transformer, summed_cross_entropy
 else:  # installed
-    from . import accumulate, checkpoint, data, device, flags, lifecycle, measure, parallel, train
+    from . import accumulate, data, device, flags, lifecycle, measure, parallel, train
     from .model import Block, ModelConfig, Transformer, summed_cross_entropy
 
 __all__ = ["main"]
@@ -81,7 +80,6 @@ def measure_layout(job: train.Job) -> Report:
     """Checks the gradients in a first step, and measures memory and traffic in a second."""
     config = job.config
     batch = data.load_corpus(None, config.seq_len).batch(1, config.batch_size, seed=0)
-    job.step(1, batch)
     errors = gradient_errors(job, batch)
 
     mine: dict[str, float] = {}
@@ -111,31 +109,23 @@ def measure_layout(job: train.Job) -> Report:
 
 
 def gradient_errors(job: train.Job, batch: dict[str, Tensor]) -> Report:
-    """Compares the gradients of the job's first step with those of one plain process."""
-    state = checkpoint.gather_state(job.model, job.optimizer)["optimizer"]
-    result = None
-    if device.is_main():
-        with torch.device("meta"):
-            model = Transformer(job.shape)
-        device.materializer(model, job.device, seed=job.config.seed)(model)
-        logits, routing = model(batch["inputs"].to(job.device))
-        loss = summed_cross_entropy(logits, batch["labels"].to(job.device))
-        balance = job.config.balance * routing.imbalance.mean() if routing else 0
-        (loss / batch["labels"].numel() + balance).backward()
+    """Takes the job's first step, and compares its gradients with those of a plain model."""
+    with torch.device("meta"):
+        plain = Transformer(job.shape)
+    device.materializer(plain, job.device, seed=job.config.seed)(plain)
+    logits, routing = plain(batch["inputs"].to(job.device))
+    loss = summed_cross_entropy(logits, batch["labels"].to(job.device))
+    balance = job.config.balance * routing.imbalance.mean() if routing else 0
+    (loss / batch["labels"].numel() + balance).backward()
 
-        # The step has cleared the job's gradients. But after one step, Adam's running mean is just
-        # (1 - beta) x the gradient, so we can read them from there.
-        beta, _ = job.optimizer.defaults["betas"]
-        pairs = []
-        for name, parameter in model.named_parameters():
-            assert parameter.grad is not None
-            got, expected = state[f"{name}.exp_avg"] / (1 - beta), parameter.grad.cpu()
-            pairs.append(((got - expected).norm().item(), expected.norm().item()))
-        result = {
-            "gradient_error": max(error / size for error, size in pairs),
-            "agrees": all(error <= 1e-5 * size + 1e-8 for error, size in pairs),
-        }
-    return device.broadcast(result)
+    errors: dict[str, float] = {}
+    hook = job.optimizer.register_step_pre_hook(  # the step will clear the gradients
+        lambda *_: errors.update(measure.compare_gradients(job.model, plain))
+    )
+    job.step(1, batch)
+    hook.remove()
+    worst = max(errors.values(), default=math.inf)  # a step with a NaN in it is skipped
+    return {"gradient_error": worst, "agrees": worst <= 1e-5}
 
 
 def predict(config: flags.Config, shape: ModelConfig, ranks: int) -> dict[str, float]:

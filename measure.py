@@ -1,4 +1,7 @@
-"""Counters for what any training code sends and holds. They observe, and change no result.
+"""Measures any training code: whether its gradients are right, what it sends and what it holds.
+
+`compare_gradients` checks a port, by holding a model in any layout against a plain copy.
+The rest are counters. Nothing here changes a result.
 
 A dispatch mode is a context manager through which torch passes every operator that runs inside it.
 Collectives are operators too, even those that DDP starts from C++, so `Collectives` sees them all,
@@ -22,6 +25,8 @@ all-to-all, as zero.py does, says so with a profiler label: "reduce-scatter as a
     torch.distributed.destroy_process_group()
 """
 
+import math
+import re
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -32,13 +37,90 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import TorchDispatchMode  # documented, though under this name
 
-__all__ = ["Allocations", "Collective", "Collectives", "bytes_written", "model_state"]
+__all__ = [
+    "Allocations",
+    "Collective",
+    "Collectives",
+    "bytes_written",
+    "compare_gradients",
+    "model_state",
+]
 
 KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "broadcast")
 BOOKKEEPING = 256  # bytes; a collective this small carries counts or a norm, not the model
+
+
+# Whether the gradients are right
+
+
+@torch.no_grad()
+def compare_gradients(
+    model: nn.Module, reference: nn.Module, *, group: dist.ProcessGroup | None = None
+) -> dict[str, float]:
+    """Each parameter's relative error, |gradient - reference's| / |reference's|, in L2 norm.
+
+    Call it on every rank, after backward and before clipping. `model` may be in any layout, over
+    the ranks of `group`. `reference` is a plain copy with the same weights, on which each rank has
+    run the whole global batch. All ranks get the same answer, under the reference's names.
+
+    In fp32 and without dropout, an error up to 1e-5 is rounding. Each rank compares the copy that
+    it has, and the worst one counts, so replicas that differ show. A missing gradient counts as
+    zeros, for an error of 1. A NaN gives inf.
+    """
+    expected = _bare_parameters(reference)
+    errors = {}
+    for name, gradient in _full_gradients(model, group).items():
+        if name not in expected:
+            raise ValueError(f"the reference lacks {name}, so it is not a copy of the model")
+        errors[name] = _relative_error(gradient, expected[name].grad)
+
+    by_rank = _from_all_ranks(errors, group)  # with a list of experts, a rank has only some names
+    worst = {}
+    for name in _bare_parameters(reference, remove_duplicate=True):  # a tied weight counts once
+        worst[name] = max((one[name] for one in by_rank if name in one), default=math.inf)
+    return worst
+
+
+def _relative_error(gradient: Tensor | None, expected: Tensor | None) -> float:
+    a, b = (torch.zeros(()) if t is None else t.to_dense().cpu() for t in (gradient, expected))
+    # Some true gradients are zero, such as that of the bias of attention's keys. Both sides are
+    # then rounding noise, so we never divide by less than 1e-3: a difference of 1e-8 always passes.
+    error = (a - b).norm().item() / max(b.norm().item(), 1e-3)
+    return error if math.isfinite(error) else math.inf
+
+
+def _full_gradients(model: nn.Module, group: dist.ProcessGroup | None) -> dict[str, Tensor | None]:
+    """This rank's idea of each full gradient. Shards are all-gathered, and copies are not mixed."""
+    if FullyShardedDataParallel.fsdp_modules(model):
+        return _full_gradients_of_fsdp1(model)
+    gradients = {name: p.grad for name, p in _bare_parameters(model).items()}
+    # If a rank has no gradient, it can't join that all-gather, so no rank may start it.
+    mine = [name for name, gradient in gradients.items() if gradient is None]
+    missing = {name for of_one_rank in _from_all_ranks(mine, group) for name in of_one_rank}
+    for name, gradient in gradients.items():
+        if isinstance(gradient, DTensor):
+            gradients[name] = None if name in missing else _full_tensor(gradient)
+    return gradients
+
+
+def _full_gradients_of_fsdp1(model: nn.Module) -> dict[str, Tensor | None]:
+    """FSDP1 can't always unshard gradients, so we briefly put them in place of the weights."""
+    weights = {parameter: parameter.clone() for parameter in model.parameters()}
+    try:
+        for parameter in weights:
+            if parameter.grad is None:
+                parameter.data.zero_()
+            else:
+                parameter.data.copy_(parameter.grad)
+        with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+            return {name: full.clone() for name, full in _bare_parameters(model).items()}
+    finally:
+        for parameter, weight in weights.items():
+            parameter.data.copy_(weight)
 
 
 # What is sent
@@ -153,6 +235,34 @@ class Allocations(TorchDispatchMode):
 
 
 # Machinery
+
+
+def _bare_parameters(model: nn.Module, remove_duplicate: bool = False) -> dict[str, Tensor]:
+    """The parameters by name, without what torch's wrappers add to the names."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    wrappers = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+    named = model.named_parameters(remove_duplicate=remove_duplicate)
+    return {re.sub(wrappers, "", name): parameter for name, parameter in named}
+
+
+def _full_tensor(shard: Any) -> Tensor:
+    """All-gathers a DTensor, one mesh axis at a time, since torch warns about doing all at once."""
+    shard = shard.to(shard.device_mesh.device_type)  # an offloaded shard can't be sent from the CPU
+    placements = list(shard.placements)
+    for axis in range(len(placements) - 1):
+        placements[axis] = Replicate()
+        shard = shard.redistribute(placements=tuple(placements))
+    return shard.full_tensor()
+
+
+def _from_all_ranks(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def _tensors(value: Any) -> list[Tensor]:

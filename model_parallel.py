@@ -28,6 +28,7 @@ answer back. A `mesh` here is a row of ranks, such as `tp` or `ep` from parallel
     torch.distributed.destroy_process_group()
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
@@ -47,6 +48,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.utils._pytree import tree_leaves  # has no public name
 
 __all__ = ["apply_ep", "apply_tp"]
 
@@ -68,6 +70,7 @@ def apply_tp(
         "split"       a module after which the sequence (dim 1) is split: the embedding
         "join"        a module that needs the whole sequence in each input: the head
         "tokenwise"   a module with weights that sees only this rank's tokens: a norm, a router
+        "headwise"    a module with weights that sees only this rank's heads: a norm of the queries
 
     Each role causes these collectives:
 
@@ -78,14 +81,18 @@ def apply_tp(
         "rowwise"     all-reduce   -               reduce-scatter   all-gather
         "split"       -            -               -                all-gather
         "join"        -            -               all-gather       -
-        "tokenwise"   -            -               -                all-reduce of weight gradients
+        "tokenwise"   -            -               -                all-reduce*
+        "headwise"    -            all-reduce*     -                all-reduce*
 
     In Megatron's terms, "enter" is f and "rowwise" ends with g. Plain TP also works with no
-    "enter", but then each colwise matmul has its own all-reduce in backward. The all-reduce of
-    "tokenwise" waits until FSDP2 or the optimizer uses the gradient.
+    "enter", but then each colwise matmul has its own all-reduce in backward. An all-reduce* is of
+    the module's weight gradients, and waits until FSDP2 or the optimizer uses them.
 
-    Other modules run whole on every rank. You must check that the number of attention heads is a
-    multiple of the mesh's size.
+    A weight with no role is copied to every rank, and nothing sums its gradient. That is right only
+    if it sees all the tokens and all the heads. If it doesn't, its first backward raises.
+
+    Two things are yours to check: that the mesh's size divides the number of attention heads, and
+    that no colwise matmul is several fused into one, such as q, k and v, or gate and up.
     """
     # A placement says how a tensor lies on the mesh: sharded along a dim, or copied to every rank.
     # A style declares the placements that a module takes and gives, and torch runs the collectives.
@@ -101,11 +108,12 @@ def apply_tp(
         # token alone, we can always declare dim 0 as the sharded one.
         "tokenwise": SequenceParallel(sequence_dim=0, use_local_output=True),
     }
+    styles["headwise"] = styles["tokenwise"]  # either way, each rank has some of the input's rows
 
     def join(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(DTensor.from_local(x, mesh, [between]).full_tensor() for x in inputs)
 
-    ties = _find_ties(model)
+    names = _names_of_parameters(model)
     for pattern, role in plan.items():
         _check_role(pattern, role)
         for name, module in _match(model, pattern).items():
@@ -118,7 +126,8 @@ def apply_tp(
             style = styles[role] if isinstance(role, str) else role
             # With no source rank, each rank takes its shard from its own copy, and nothing is sent.
             parallelize_module(module, mesh, style, src_data_rank=None)
-    _restore_ties(model, ties)
+    _restore_parameters(model, names)
+    _watch_weights_with_no_role(model, mesh, plan, sequence_parallel)
 
 
 # Expert parallelism
@@ -131,8 +140,9 @@ def apply_ep(model: nn.Module, mesh: DeviceMesh, pattern: str) -> None:
 
     - Its weights are stacked, one expert to each index of dim 0. It is called as
       `module(tokens, counts)`, with the rows of `tokens` sorted by expert and `counts` a list.
-    - It is a ModuleList, and the model calls every member in order, on zero rows if need be, as
-      `expert(tokens)`. Each call has its own all-to-alls, so the ranks take turns: this is slower.
+    - It is a ModuleList, and the model calls every member in order, as `expert(tokens)`, and uses
+      the answer, even if it has zero rows. Each call has its own all-to-alls, so the ranks take
+      turns: this is slower.
 
     An expert's gradient comes out as the sum over the mesh, not the mean. Follow this step with
     `apply_expert_fsdp` in parallel.py, whose docstring works out what to divide that sum by.
@@ -253,14 +263,18 @@ def _divide_list(name: str, experts: nn.ModuleList, mesh: DeviceMesh) -> None:
             experts[index] = nn.Identity()  # a placeholder, so that the others keep their names
         _run_at_owner(experts[index], owner, group)
     # These weights are plain tensors, so nothing on them says that other ranks hold other experts.
-    # accumulate.py reads this attribute, to take the gradient's norm over all the experts.
-    experts.ep_size = group.size()  # type: ignore[assignment]
+    # accumulate.py reads these attributes, to take the gradient's norm over all the experts.
+    vars(experts).update(ep_mesh=mesh, ep_size=group.size())
 
 
 def _run_at_owner(expert: nn.Module, owner: int, group: dist.ProcessGroup) -> None:
     forward = expert.forward
 
     def forward_at_owner(tokens: Tensor) -> Tensor:
+        # Behind frozen layers the tokens need no gradient, and a placeholder has no weights. Only
+        # the owner would then run the all-to-alls of backward, so we make every rank need them.
+        if torch.is_grad_enabled() and not tokens.requires_grad:
+            tokens = tokens.detach().requires_grad_()
         counts = [0] * group.size()
         counts[owner] = len(tokens)
         return _exchange(tokens, counts, lambda rows, _: forward(rows), group)
@@ -268,7 +282,7 @@ def _run_at_owner(expert: nn.Module, owner: int, group: dist.ProcessGroup) -> No
     expert.forward = forward_at_owner
 
 
-# Machinery and guards
+# Machinery and checks of the arguments
 
 
 def _match(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
@@ -283,18 +297,18 @@ def _match(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
     return found
 
 
-def _find_ties(model: nn.Module) -> list[list[str]]:
-    """The names of each parameter. A tied one, such as an embedding used as the head, has two."""
-    names = defaultdict(list)
+def _names_of_parameters(model: nn.Module) -> dict[Tensor, list[str]]:
+    """A tied parameter, such as an embedding that is also the head, has two names."""
+    names: dict[Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
-    return list(names.values())
+    return names
 
 
-def _restore_ties(model: nn.Module, ties: list[list[str]]) -> None:
-    """A style gives its module new parameters, which unties them. This ties them again."""
-    for first, *others in ties:
-        shared = model.get_parameter(first)
+def _restore_parameters(model: nn.Module, names: dict[Tensor, list[str]]) -> None:
+    """A style makes new parameters, which unties them and may thaw them. This undoes both."""
+    for old, (first, *others) in names.items():
+        shared = model.get_parameter(first).requires_grad_(old.requires_grad)
         for name in others:
             other = model.get_parameter(name)
             if getattr(shared, "placements", None) != getattr(other, "placements", None):
@@ -304,7 +318,7 @@ def _restore_ties(model: nn.Module, ties: list[list[str]]) -> None:
 
 
 def _check_role(pattern: str, role: str | ParallelStyle) -> None:
-    roles = ["colwise", "rowwise", "enter", "split", "join", "tokenwise"]
+    roles = ["colwise", "rowwise", "enter", "split", "join", "tokenwise", "headwise"]
     if isinstance(role, str) and role not in roles:
         raise ValueError(f"{pattern} has the role {role!r}, so take one of {roles}")
 
@@ -322,3 +336,77 @@ def _check_divides(mesh: DeviceMesh, axis: str, count: int, what: str) -> None:
         raise ValueError(
             f"{axis} {size} does not divide the {count} {what}, so take {axis} in {choices}"
         )
+
+
+# Guard: weights that the plan has missed
+#
+# A plan doesn't say where in forward a weight is used. A position embedding with no role is right
+# if it is added before the sequence is split, and wrong if it is added after. The gradient tells:
+# if each rank has seen only some of the tokens or heads, the ranks' gradients differ.
+
+
+def _watch_weights_with_no_role(
+    model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Any], sequence_parallel: bool
+) -> None:
+    """Compares the ranks' gradients after each backward, until each suspect has had one."""
+    suspects = _suspects(model, plan, sequence_parallel)
+
+    def check() -> None:
+        divided = [one for one in model.modules() if "ep_mesh" in vars(one)]  # lists of experts
+        experts = {module for one in divided for module in one.modules()}
+        for name, (module, attribute) in list(suspects.items()):
+            if module in experts or _is_cleared(name, getattr(module, attribute).grad, mesh):
+                del suspects[name]
+
+    # A callback runs when backward ends. One that it queues runs later still, after FSDP2's own.
+    queue = torch.autograd.Variable._execution_engine.queue_callback  # has no public name
+
+    @torch.compiler.disable
+    def after_forward(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        for tensor in tree_leaves(output):
+            if suspects and isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(lambda _: queue(lambda: queue(check)))
+
+    if suspects:
+        model.register_forward_hook(after_forward)
+
+
+def _suspects(
+    model: nn.Module, plan: Mapping[str, Any], sequence_parallel: bool
+) -> dict[str, tuple[nn.Module, str]]:
+    """The weights that the plan leaves plain, and that may see only some tokens or heads."""
+    exposed = set(model.modules()) if sequence_parallel else set()
+    sees_all: set[nn.Module] = set()
+    for pattern, role in plan.items():
+        for name, module in _match(model, pattern).items():
+            if role == "colwise":  # the heads are split within its parent
+                exposed.update(model.get_submodule(name.rpartition(".")[0]).modules())
+            elif role in ("split", "join"):
+                sees_all.update(module.modules())
+    suspects = {}
+    for name, weight in model.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if module in exposed and module not in sees_all and not isinstance(weight, DTensor):
+            suspects[name] = (module, attribute)
+    return suspects
+
+
+def _is_cleared(name: str, gradient: Tensor | None, mesh: DeviceMesh) -> bool:
+    """Raises if the gradient differs between the ranks. Zeros, or no gradient, prove nothing."""
+    if gradient is None:
+        return False
+    if isinstance(gradient, DTensor):  # FSDP2 has sharded the weight since
+        if torch.isin(mesh.mesh, gradient.device_mesh.mesh).sum() > 1:
+            return True  # and over the tp ranks too, as for experts, so it sums over them
+        gradient = gradient.to_local()
+    if gradient.numel() == 0:
+        return True
+    copies = DTensor.from_local(gradient.to_dense()[None], mesh, [Shard(0)]).full_tensor()
+    size = copies.norm().item()
+    if (copies - copies[0]).norm() > 0.01 * size:  # far more than rounding
+        raise ValueError(
+            f"the gradient of {name} differs between the tp ranks, so give its module the role "
+            '"tokenwise" or "headwise" (a bare parameter needs a small module of its own)'
+        )
+    return 0 < size < math.inf

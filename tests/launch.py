@@ -112,7 +112,7 @@ def _serve(rank, ranks, store, pipe):
             pipe.send_bytes(reply.getvalue())
 
 
-def run_script(ranks, path, deadline=60):
+def run_script(ranks, path, *argv, cwd=ROOT, deadline=60):
     """Runs a script on fresh ranks, as torchrun would but in a tenth of the time.
 
     Returns the ranks' exit codes, and all that they printed.
@@ -120,9 +120,12 @@ def run_script(ranks, path, deadline=60):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    command = [str(word) for word in (path, *argv)]
     with tempfile.NamedTemporaryFile("r") as output:
         workers = [
-            CONTEXT.Process(target=_as_main, args=(path, env | {"RANK": str(rank)}, output.name))
+            CONTEXT.Process(
+                target=_as_main, args=(command, cwd, env | {"RANK": str(rank)}, output.name)
+            )
             for rank in range(ranks)
         ]
         end = time.monotonic() + deadline
@@ -139,7 +142,9 @@ def run_script(ranks, path, deadline=60):
         return [worker.exitcode for worker in workers], output.read()
 
 
-def _as_main(path, env, output):
+def _as_main(command, cwd, env, output):
+    sys.argv, path = command, Path(command[0])
+    os.chdir(cwd)
     os.environ.update(env)
     _share_the_cores()
     with open(output, "a") as file:

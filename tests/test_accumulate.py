@@ -9,7 +9,7 @@ import torch.distributed as dist
 from launch import launch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import accumulate
 import checkpoint
@@ -126,6 +126,63 @@ def norm_across_meshes():
 
 def test_the_norm_spans_meshes():
     assert launch(4, norm_across_meshes) == [[13, 13]] * 4
+
+
+def norm_of(*gradients):
+    model = nn.ParameterList(nn.Parameter(torch.zeros_like(g.to_dense())) for g in gradients)
+    for parameter, gradient in zip(model, gradients, strict=True):
+        parameter.grad = gradient
+    return accumulate.clip_gradients(model, None, max_norm=1), accumulate.clip_gradients(
+        model, None
+    )
+
+
+def test_the_norm_of_complex_and_sparse_gradients():
+    twice_at_one_index = torch.sparse_coo_tensor([[1, 1]], [5.0, 7.0], [3], check_invariants=True)
+    assert norm_of(torch.tensor([3 + 4j]), twice_at_one_index) == pytest.approx((13, 1))
+
+
+def norms_of_two_models():
+    """Ranks 0 and 1 hold one model, and ranks 2 and 3 another, with ten times the gradient."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("model", "inner"))["inner"]
+    size, first = 10.0 ** (dist.get_rank() // 2), dist.get_rank() % 2 == 0
+    model = nn.ParameterList(
+        nn.Parameter(distribute_tensor(torch.zeros(count), mesh, [placement]))
+        for count, placement in [(2, Shard(0)), (1, Replicate())]
+    )
+    model[0].grad = distribute_tensor(size * torch.tensor([3.0, 4.0]), mesh, [Shard(0)])
+    term = size * torch.tensor([20.0 if first else -8.0])
+    model[1].grad = DTensor.from_local(term, mesh, [Partial()])
+    return accumulate.clip_gradients(model, None, 1), accumulate.clip_gradients(model, None)
+
+
+def test_the_norm_sums_a_partial_gradient_and_stays_within_the_models_ranks():
+    assert launch(4, norms_of_two_models) == [pytest.approx((n, 1)) for n in (13, 13, 130, 130)]
+
+
+def with_minus_one_ignored():
+    model, optimizer = wrapped("ddp")
+    batch = {"x": torch.full((5, 2, 2), 3.0), "labels": torch.tensor([[0, -1]] * 5)}
+    micro_batches = accumulate.split_batch(batch, 2, same_size=True, ignore_index=-1)
+    micro_batches += [batch | {"labels": torch.full((5, 2), -1)}] * dist.get_rank()
+    result = accumulate.train_step(
+        model,
+        optimizer,
+        micro_batches,
+        lambda one: model(one["x"])[one["labels"] != -1].sum(),
+        ignore_index=-1,
+    )
+    return result.tokens, (-model.module.layers[0].weight).flatten().tolist()
+
+
+def test_another_ignored_label():
+    assert launch(2, with_minus_one_ignored) == [(5, pytest.approx([3, 3]))] * 2
+
+
+@pytest.mark.parametrize("field", [torch.ones(8), torch.ones(1, 4), torch.ones(()), ["a"], None])
+def test_a_field_that_is_not_by_rows_is_refused(field):
+    with pytest.raises(ValueError, match="4 rows, but its 'tiles'"):
+        accumulate.split_batch({"labels": torch.arange(4), "tiles": field}, 1)
 
 
 def splits():

@@ -108,6 +108,53 @@ def test_other_layouts_checkpoints_load_bit_for_bit(saved_in, index):
         assert_identical(state, source[1])
 
 
+def resume_after_freezing(folder, strategy, sharded):
+    def frozen(job):
+        for name, parameter in job.model.named_parameters():
+            parameter.requires_grad_("layers.0" not in name)
+        return job
+
+    unbroken = build(f"--strategy {strategy}")
+    advance(unbroken, 1)
+    saved = advance(frozen(unbroken), 2)
+    path = checkpoint.save(folder, 2, unbroken.model, unbroken.optimizer, sharded=sharded)
+    resumed = frozen(build(f"--strategy {strategy}"))
+    checkpoint.load(path, resumed.model, resumed.optimizer)
+    loaded = checkpoint.gather_state(resumed.model, resumed.optimizer)
+    return (loaded, saved), (advance(resumed, 3), advance(unbroken, 3))
+
+
+@pytest.mark.parametrize("strategy", ["zero2", "zero3", "fsdp1", "fsdp2"])
+def test_a_run_that_froze_a_layer_resumes(tmp_path, strategy):
+    for got, expected in launch(2, resume_after_freezing, tmp_path, strategy, "2" in strategy)[0]:
+        assert_identical(got, expected)
+        assert got["optimizer"]["layers.0.mlp_norm.weight.step"] == 1
+
+
+def save_shards_in_extra(folder):
+    job = build("")
+    with pytest.raises(CheckpointError, match=r"sharded tensor.*another out_dir"):
+        checkpoint.save(folder, 1, job.model, job.optimizer, extra=[job.model.state_dict()])
+    return os.listdir(folder)
+
+
+def test_shards_in_extra_are_refused(tmp_path):
+    assert launch(2, save_shards_in_extra, tmp_path) == [[], []]
+
+
+def load_weights(layout, path):
+    job = build(layout)
+    return checkpoint.load(path, job.model).step, checkpoint.gather_state(job.model, job.optimizer)
+
+
+@pytest.mark.parametrize(("index", "layout"), [(0, "--ep 2"), (2, "--strategy fsdp1")])
+def test_with_no_optimizer_the_weights_load_alone(saved_in, index, layout):
+    path, saved, _, _ = saved_in(index)
+    step, state = launch(2, load_weights, layout, path)[0]
+    torch.testing.assert_close(state["model"], saved["model"], rtol=0, atol=0)
+    assert (step, state["optimizer"]) == (3, {})
+
+
 def small(width=3, steps=1):
     torch.manual_seed(steps)
     model = nn.ModuleDict({"used": nn.Linear(3, width), "idle": nn.Linear(1, 1)})

@@ -143,6 +143,34 @@ def test_values_can_come_from_whole_tensors():
             materialized(bad)
 
 
+def test_weights_that_are_not_strict_are_completed_and_reported():
+    weights, reports = Foreign().state_dict(), []
+    del weights["head.bias"], weights["head.weight"]  # the second is tied, so it isn't missing
+    with torch.device("meta"):
+        model = Foreign()
+    options = {"weights": weights | {"old": torch.ones(1)}, "strict": False}
+    device.materializer(model, CPU, **options, report=reports.append)(model)
+    assert [report.rpartition(": ")[2] for report in reports] == ["old", "head.bias"]
+    assert torch.equal(model.head.weight, weights["embed.weight"])
+    assert torch.equal(model.head.bias, materialized()[0]["head.bias"])
+
+
+def test_adjust_goes_by_name_and_may_set_what_nothing_else_does():
+    def adjust(name, tensor):
+        if name == "layers.1.linear2.weight":
+            tensor /= 4
+        if name == "mask":
+            tensor.copy_(torch.ones(2, 2).tril())
+
+    with torch.device("meta"):
+        model = Foreign()
+        model.register_buffer("mask", torch.ones(2, 2, dtype=torch.bool))
+    device.materializer(model, CPU, adjust=adjust)(model)
+    expected = materialized()[0] | {"mask": torch.tensor([[True, False], [True, True]])}
+    expected["layers.1.linear2.weight"] /= 4
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
 def test_tensors_in_place_are_left_alone():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta").requires_grad_(False))
     kept, address = copy.deepcopy(model[0].weight), model[0].weight.data_ptr()

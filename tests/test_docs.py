@@ -76,7 +76,8 @@ def test_what_a_page_names_exists(page):
     for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     for name in re.findall(r"\b(?:scripts/|lessons/)?\w+\.py\b", text):
-        assert (ROOT / name).exists() or (ROOT / "lessons" / name).exists(), name
+        is_on_the_page = f"```python\n# {name}\n" in text
+        assert is_on_the_page or (ROOT / name).exists() or (ROOT / "lessons" / name).exists(), name
 
 
 def test_the_excerpts_of_traces_are_real_output(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from launch import CPU, assert_same, gradients_seen, launch, run
+from launch import CPU, assert_same, gradients_seen, launch
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
@@ -23,6 +23,7 @@ COMMON |= {"tie_word_embeddings": True, "bos_token_id": 1, "eos_token_id": 1}
 LLAMA = COMMON | {"intermediate_size": 24, "num_key_value_heads": 2, "pad_token_id": 0}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA),
+    "qwen3": lambda: transformers.Qwen3Config(**LLAMA, head_dim=4),
     "gpt2": lambda: transformers.GPT2Config(**COMMON, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
     "mixtral": lambda: transformers.MixtralConfig(**LLAMA, num_local_experts=4),
 }
@@ -47,7 +48,9 @@ def on_meta(name):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
     for key, parameter in model.named_parameters():
-        parameter.requires_grad_(not re.search(r"\.0\.(input_layernorm|ln_1)|wpe", key))
+        parameter.requires_grad_(
+            not re.search(r"\.0\.(input_layernorm|ln_1|self_attn.k_norm)|wpe", key)
+        )
     return model
 
 
@@ -68,7 +71,8 @@ def build(name, strategy, recompute):
     model, meshes = on_meta(name), parallel.build_meshes("cpu", tp=2 if strategy == "tp" else 1)
     materialize = device.materializer(model, CPU)
     if strategy == "tp":
-        model_parallel.apply_tp(model, meshes.tp, TP_PLAN)
+        norms = {"model.layers.*.self_attn.[qk]_norm": "headwise"} if name == "qwen3" else {}
+        model_parallel.apply_tp(model, meshes.tp, TP_PLAN | norms)
     parallel.apply_recompute(model, recompute)
     if strategy == "fsdp1":
         model = parallel.apply_fsdp1(model, meshes.data, materialize=materialize)
@@ -112,12 +116,14 @@ def resume(path, *layout):
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
 CASES = [
     (name, strategy, ["full", "selective", "reentrant"][(i + j) % 3])
-    for i, name in enumerate(CONFIGS)
+    for i, name in enumerate(["llama", "gpt2", "mixtral"])
     for j, strategy in enumerate(STRATEGIES)
 ]
 
 
-@pytest.mark.parametrize("layout", [*CASES, ("llama", "tp", "full")], ids="-".join)
+@pytest.mark.parametrize(
+    "layout", [*CASES, ("llama", "tp", "full"), ("qwen3", "tp", "none")], ids="-".join
+)
 def test_gradients_equal_one_process_and_a_checkpoint_resumes_elsewhere(tmp_path, layout):
     first, path, second = launch(2, train_and_save, tmp_path, *layout)[0]
     assert_same(gradients_seen(first), one_process(layout[0]))
@@ -126,16 +132,15 @@ def test_gradients_equal_one_process_and_a_checkpoint_resumes_elsewhere(tmp_path
     assert_same(resumed["optimizer"], second["optimizer"])
 
 
-def test_the_worked_example(tmp_path):
-    base, tuned = tmp_path / "base", tmp_path / "tuned"
-    config = transformers.LlamaConfig(**LLAMA | {"vocab_size": 384, "initializer_range": 0.5})
-    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(base)
-    vocabulary = {letter: i for i, letter in enumerate("abcdefghijklmnopqrstuvwxyzĠ")}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(base)
-    script = ("torchrun", "--nproc-per-node", 2, "scripts/finetune_hf.py")
-    out, _ = run(*script, "--model", base, "--out", tuned, "--steps", 2, "--check")
-    ours, plain = map(float, re.findall(r"loss ([\d.]+)", out)[:2])
-    assert ours == pytest.approx(plain, rel=1e-5)
-    before, after = (transformers.LlamaForCausalLM.from_pretrained(f) for f in (base, tuned))
-    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
-    assert after.lm_head.weight is after.model.embed_tokens.weight
+def qwen3_with_no_role_for_its_norms():
+    model = on_meta("qwen3")
+    device.materializer(model, CPU)(model)
+    model_parallel.apply_tp(model, parallel.build_meshes("cpu", tp=2).tp, TP_PLAN)
+    with pytest.raises(ValueError) as caught:
+        model(padded_batch()["input_ids"]).logits.square().sum().backward()
+    return str(caught.value)
+
+
+def test_a_norm_of_the_heads_needs_its_role():
+    for message in launch(2, qwen3_with_no_role_for_its_norms):
+        assert "layers.0.self_attn.q_norm.weight" in message and "headwise" in message

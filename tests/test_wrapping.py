@@ -16,7 +16,7 @@ import measure
 import model_parallel
 import parallel
 import train
-from model import ModelConfig, Transformer
+from model import TP_PLAN, TP_PLAN_MLP, ModelConfig, Transformer
 
 
 def test_blocks_by_class_by_pattern_or_by_guess():
@@ -150,6 +150,43 @@ def test_each_role_causes_the_collectives_that_apply_tp_lists():
     ]
 
 
+def with_a_gain(where, fsdp):
+    """Adds a weight that the plan doesn't know, and returns the error or the refusal."""
+
+    def make():
+        torch.manual_seed(0)
+        model = Transformer(ModelConfig(dim=16, layers=1))
+        owner = model.layers[0] if where == "block" else model
+        owner.gain = nn.Parameter(torch.ones(16))
+        # The hook that splits the sequence will be added to the embedding after this one.
+        before = {"block": model.layers[0].mlp_norm, "root": model.layers[0].attention_norm}
+        if where in before:
+            before[where].register_forward_pre_hook(lambda _, x: x[0] * owner.gain)
+        else:
+            model.embed.register_forward_hook(lambda _, __, y: y * owner.gain)
+        return model
+
+    plain, model, meshes = make(), make(), parallel.build_meshes("cpu", tp=2)
+    model_parallel.apply_tp(model, meshes.tp, TP_PLAN | TP_PLAN_MLP, sequence_parallel=True)
+    if fsdp:
+        parallel.apply_fsdp2(model, meshes.data)
+    try:
+        for scale in (0, 1):  # a gradient of zeros, as behind a layer that starts at zero
+            for one in (plain, model):
+                (scale * one(torch.arange(16).view(2, 8))[0].square().sum()).backward()
+    except ValueError as error:
+        return str(error)
+    return max(measure.compare_gradients(model, plain).values())
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_weight_with_no_role_is_right_or_refused(fsdp):
+    assert max(launch(4, with_a_gain, "before the split", fsdp)) < 1e-5
+    for where, name in [("block", "layers.0.gain"), ("root", "gain")]:
+        for message in launch(4, with_a_gain, where, fsdp):
+            assert f"gradient of {name} differs" in message
+
+
 class ListOfExperts(nn.Module):
     """The way many models write it. A token's first feature names its expert."""
 
@@ -191,6 +228,21 @@ def step_list_of_experts(folder, ep=0, replicas=1):
     )
     checkpoint.save(folder, ep, model, optimizer)
     return result.grad_norm, checkpoint.gather_state(model, optimizer)
+
+
+def behind_a_frozen_layer():
+    x = torch.arange(32.0).view(8, 4).sin()
+    x[:, 0] = torch.tensor([0, 2, 1, 3, 3, 3, 0, 1])
+    (plain, _), (model, _) = list_of_experts(ep=0), list_of_experts(ep=2)
+    for one, rows in [(plain, x), (model, x.chunk(2)[dist.get_rank()])]:
+        one.layers.requires_grad_(False)
+        one(rows).square().mean().backward()
+    return measure.compare_gradients(model, plain)
+
+
+def test_a_list_of_experts_behind_frozen_layers():
+    for errors in launch(2, behind_a_frozen_layer, deadline=30):
+        assert len(errors) == 18 and max(errors.values()) < 1e-5
 
 
 def load_list_of_experts(path):

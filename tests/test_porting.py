@@ -1,0 +1,82 @@
+"""The code of docs/porting.md runs, and does what the page says."""
+
+import re
+import shutil
+
+import pytest
+from launch import ROOT, run_script
+
+PAGE = (ROOT / "docs" / "porting.md").read_text()
+
+
+def write_files(folder, *changes, zero=False):
+    """Follows the page. Each of `changes` is a pair of texts: what it says, and what to write."""
+    page = PAGE
+    for old, new in changes:
+        assert old in page
+        page = page.replace(old, new)
+    for name in re.findall(r"\w+\.py", re.search(r"with copies of (.*?)\. ", page, re.S)[1]):
+        shutil.copy(ROOT / name, folder)
+    for name, continued, code in re.findall(
+        r"```python\n# (\S+py)(, continued)?\n(.*?)```", page, re.S
+    ):
+        if zero or not continued:
+            with open(folder / name, "a" if continued else "w") as file:
+                file.write(code)
+
+
+def losses(ranks, script):
+    codes, out = run_script(ranks, script, cwd=script.parent)
+    assert codes == [0] * ranks, out
+    return [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+
+
+@pytest.mark.parametrize("script", ["train_ddp.py", "train_loader.py"])
+def test_the_loops_learn(tmp_path, script):
+    write_files(tmp_path)
+    first, *_, last = losses(2, tmp_path / script)
+    assert last < 0.7 * first
+
+
+def test_a_run_under_hsdp_resumes_under_zero(tmp_path):
+    sync = ("max_norm=1.0,", 'max_norm=1.0, sync="replicas-last",')
+    write_files(tmp_path, ("replicas=1", "replicas=2"), sync)
+    unbroken = losses(4, tmp_path / "train_sharded.py")
+    assert len(unbroken) == 21 and unbroken[-1] < 0.7 * unbroken[0]
+    shutil.rmtree(tmp_path / "run" / "step-00000020")
+    write_files(tmp_path, zero=True)
+    assert losses(3, tmp_path / "train_sharded.py") == pytest.approx(unbroken[10:], abs=1e-3)
+
+
+@pytest.mark.parametrize("stage", [None, 2, 3])
+def test_the_check_passes(tmp_path, stage):
+    # On 3 ranks, two of them run a masked micro-batch.
+    write_files(tmp_path, ("stage=2", f"stage={stage}"), zero=stage is not None)
+    codes, out = run_script(3, tmp_path / "check.py")
+    assert codes == [0, 0, 0] and "the worst error is" in out, out
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [("0) * count", "0)"), ("model), ignore_index=-1", "model)")],
+    ids=["a mean for the sum", "no ignore_index"],
+)
+def test_the_check_catches(tmp_path, mistake):
+    write_files(tmp_path, mistake)
+    codes, out = run_script(2, tmp_path / "check.py")
+    assert codes == [1, 1] and float(re.search(r"worst error is (\S+),", out)[1]) > 0.1
+
+
+def test_the_meta_model_starts_like_the_ordinary_one(tmp_path):
+    write_files(tmp_path)
+    (tmp_path / "compare.py").write_text(
+        "import torch, gpt, wiring\n"
+        "torch.manual_seed(0)\n"
+        "model, materialize = wiring.on_meta(torch.device('cpu'))\n"
+        "materialize(model)\n"
+        "for name, weight in gpt.GPT().named_parameters():\n"
+        "    if weight.ndim == 2:\n"
+        "        assert 0.85 < model.get_parameter(name).std() / weight.std() < 1.15, name\n"
+    )
+    codes, out = run_script(1, tmp_path / "compare.py")
+    assert codes == [0], out
