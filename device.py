@@ -272,8 +272,8 @@ def materializer(
 
     Whatever the model's `__init__` did to values is lost, because a meta tensor has none. Values
     come from `init(module)`, which defaults to the module's `reset_parameters`, followed by the
-    model's `_init_weights` if it has one. `init` gets modules of a copy, without their names. So do
-    anything that goes by name in `adjust(name, tensor)`, which then changes the full tensor in
+    model's `_init_weights` if it has one. `init` can't tell one Linear from another, as it gets no
+    names. For that there is `adjust(name, tensor)`, which runs last and changes the full tensor in
     place. For example, nanoGPT ends its `__init__` by shrinking its residual projections:
 
         def adjust(name, tensor):

@@ -343,6 +343,8 @@ def _check_divides(mesh: DeviceMesh, axis: str, count: int, what: str) -> None:
 # A plan doesn't say where in forward a weight is used. A position embedding with no role is right
 # if it is added before the sequence is split, and wrong if it is added after. The gradient tells:
 # if each rank has seen only some of the tokens or heads, the ranks' gradients differ.
+# We find the end of backward through the model's output, so that must be a tensor, or tensors in
+# tuples, lists or dicts.
 
 
 def _watch_weights_with_no_role(
@@ -407,6 +409,7 @@ def _is_cleared(name: str, gradient: Tensor | None, mesh: DeviceMesh) -> bool:
     if (copies - copies[0]).norm() > 0.01 * size:  # far more than rounding
         raise ValueError(
             f"the gradient of {name} differs between the tp ranks, so give its module the role "
-            '"tokenwise" or "headwise" (a bare parameter needs a small module of its own)'
+            '"tokenwise" or "headwise" (a bare parameter needs a small module of its own), or, if '
+            "it sees all tokens and heads, give the ranks the same input and dropout seed"
         )
     return 0 < size < math.inf
