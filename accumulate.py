@@ -9,7 +9,8 @@ micro-batch then contributes (its summed loss / the global count). Wrappers aver
 ranks, so a factor of N turns their average back into the sum.
 
 A rank holds one micro-batch's activations at a time. Beside the wrapper's own traffic, a step
-sends a few numbers: the token counts, the loss and, if gradients are sharded, their norm.
+sends a few numbers: the token counts, the loss and, if gradients are sharded, their norm. Reading
+those three is the only time that the host waits for a GPU, however many micro-batches there are.
 
     import torch
     import torch.nn.functional as F
@@ -367,11 +368,12 @@ def _count_over_ranks(
     if not micro_batches:
         raise ValueError("each rank needs a micro-batch, so give this one a masked row")
     rank, ranks = _rank_and_size(group)
-    table = torch.zeros(ranks, 2, dtype=torch.long)  # each rank fills in its own row
-    table[rank, 0] = sum(int((micro["labels"] != ignore_index).sum()) for micro in micro_batches)
-    table[rank, 1] = len(micro_batches)
-    table = _sum_over(group, table)
-    return int(table[:, 0].sum()), int(table[:, 1].max())
+    valid = torch.stack([(micro["labels"] != ignore_index).sum() for micro in micro_batches])
+    table = valid.new_zeros(ranks, 2)  # each rank fills in its own row
+    table[rank, 0].copy_(valid.sum())
+    table[rank, 1].fill_(len(micro_batches))
+    tokens, counts = _sum_over(group, table).T.tolist()  # the one wait for the device
+    return sum(tokens), max(counts)
 
 
 def _check_split(batch: Batch, rows: int, size: int | None) -> None:
@@ -423,6 +425,6 @@ def _sum_over(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
     _, ranks = _rank_and_size(group)
     if ranks > 1:
         if "cpu" not in dist.get_backend_config(group):  # NCCL and HCCL carry no CPU tensors
-            tensor = tensor.to(torch.accelerator.current_accelerator())
+            tensor = tensor.to(torch.accelerator.current_accelerator(), non_blocking=True)
         dist.all_reduce(tensor, group=group)
     return tensor

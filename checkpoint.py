@@ -48,7 +48,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as dsd
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public name
 from torch.optim import Optimizer
 
 __all__ = [
@@ -293,6 +294,10 @@ def _set_local_state(model: nn.Module, optimizer: Optimizer | None, state: dict[
     options = dsd.StateDictOptions(strict=False)
     with _quiet():
         if optimizer is not None:
+            # Finding no state, torch would first make some, and we would briefly hold it twice.
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    optimizer.state.setdefault(parameter, {})
             dsd.set_optimizer_state_dict(model, optimizer, named, options=options)
         dsd.set_model_state_dict(model, state["model"])
 
@@ -348,11 +353,13 @@ def _fill_from(saved: dict[str, Any], targets: dict[str, Any]) -> dict[str, Tens
 
 
 def _copy_own_shard(target: Tensor, full: Tensor) -> None:
-    if isinstance(target, DTensor):  # with no source rank, it cuts `full` and sends nothing
-        cut = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
-        target.to_local().copy_(cut.to_local())
-    else:
-        target.copy_(full)
+    """Cuts `full` where it lies, so that only the shard goes to the device."""
+    if isinstance(target, DTensor):
+        mesh, placements = target.device_mesh, target.placements
+        sizes, starts = compute_local_shape_and_global_offset(target.shape, mesh, placements)
+        full = full[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
+        target = target.to_local()
+    target.copy_(full)
 
 
 def _restored_groups(saved: dict[str, Any], state: dict[str, Any]) -> list[dict[str, Any]]:
@@ -380,27 +387,29 @@ def _gather(state: dict[str, Any]) -> dict[str, Any]:
     entries = {(part, key): value for part in parts for key, value in parts[part].items()}
 
     # Usually every rank has every key. But if a list of experts is divided among the ranks, each
-    # has only its own experts' keys. So an entry is kept by the first rank that has it.
-    rank, size = _rank_and_size()
-    keys_by_rank = _on_all("cannot gather", lambda: list(entries))
-    on_earlier_ranks = {key for keys in keys_by_rank[:rank] for key in keys}
+    # has only its own experts' keys. So an entry's owner is the first rank that has it.
+    owners: dict[tuple[str, str], int] = {}
+    for owner, keys in enumerate(_on_all("cannot gather", lambda: list(entries))):
+        for key in keys:
+            owners.setdefault(key, owner)
+
+    # Each full tensor leaves the device before the next one is made, or sent.
+    rank, _ = _rank_and_size()
     kept = {}
     for key, value in entries.items():
         if isinstance(value, DTensor):
             value = _full_tensor(value)  # a collective, so all ranks do it
-        if key not in on_earlier_ranks:
+        if owners[key] == rank:
             kept[key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
-
     gathered: dict[str, Any] = {part: {} for part in parts}
-    if rank != 0:
-        dist.gather_object(kept, dst=0)
-        return gathered
-    from_others: list[Any] = [{}] * size
-    if size > 1:
-        dist.gather_object({}, from_others, dst=0)  # our own entries need not be pickled
-    for share in (kept, *from_others):
-        for (part, key), value in share.items():
-            gathered[part][key] = value
+    for (part, name), owner in owners.items():
+        box = [kept.pop((part, name), None)]
+        if rank == owner and owner != 0:
+            dist.send_object_list(box, dst=0)
+        if rank == 0:
+            if owner != 0:
+                dist.recv_object_list(box, src=owner)
+            gathered[part][name] = box[0]
     return gathered
 
 

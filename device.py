@@ -40,7 +40,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public name
 
 __all__ = [
     "Memory",
@@ -65,7 +66,11 @@ __all__ = [
 
 
 def pick_device(kind: str | None = None) -> torch.device:
-    """This rank's device: of the kind given ("cpu", "cuda", "npu"), or else the best there is."""
+    """This rank's device: of the kind given ("cpu", "cuda", "npu"), or else the best there is.
+
+    Each rank needs an accelerator of its own. If a job on one machine has too few, and no kind is
+    given, it runs on the CPU and says so.
+    """
     # Without check_available, a CUDA build of torch answers "cuda" even if there is no GPU. "npu"
     # is Huawei's Ascend, which the package torch_npu registers by itself.
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -75,10 +80,18 @@ def pick_device(kind: str | None = None) -> torch.device:
     if kind not in (None, best):
         raise ValueError(f"no {kind} device is available, so use {best}")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
-    if index >= count:
-        raise ValueError(f"this machine has {count} {best} devices, so start at most {count} ranks")
-    torch.accelerator.set_device_index(index)
-    return torch.device(best, index)
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    if ranks_here <= count:
+        torch.accelerator.set_device_index(index)
+        return torch.device(best, index)
+    shortage = f"{ranks_here} ranks need a {best} device each, and this machine has {count}"
+    # With several machines, some might have enough, and the ranks would disagree about the device.
+    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE")
+    if kind or not is_one_machine:
+        raise ValueError(f"{shortage}, so start fewer ranks or use --device cpu")
+    if index == 0:
+        print(f"{shortage}, so they run on the CPU", file=sys.stderr)
+    return torch.device("cpu")
 
 
 @contextmanager
@@ -148,9 +161,9 @@ def all_reduce(
     tensor, size = torch.as_tensor(value).detach().clone(), 1
     if dist.is_initialized():
         size = dist.get_world_size(group)
-        # NCCL and HCCL carry only tensors that are on the accelerator.
-        carries_cpu = "cpu" in dist.get_backend_config(group)
-        sent = tensor if carries_cpu else tensor.to(torch.accelerator.current_accelerator())
+        sent = tensor
+        if "cpu" not in dist.get_backend_config(group):  # NCCL and HCCL carry no CPU tensors
+            sent = tensor.to(torch.accelerator.current_accelerator(), non_blocking=True)
         reduce_op = getattr(dist.ReduceOp, "SUM" if op == "mean" else op.upper())
         dist.all_reduce(sent, reduce_op, group)
         tensor = sent.to(tensor.device)
@@ -431,11 +444,13 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _copy_own_shard(target: Tensor, full: Tensor) -> None:
-    if isinstance(target, DTensor):  # with no source rank, it cuts `full` and sends nothing
-        cut = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
-        target.to_local().copy_(cut.to_local())
-    else:
-        target.copy_(full)
+    """Cuts `full` where it lies, so that only the shard goes to the device."""
+    if isinstance(target, DTensor):
+        mesh, placements = target.device_mesh, target.placements
+        sizes, starts = compute_local_shape_and_global_offset(target.shape, mesh, placements)
+        full = full[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
+        target = target.to_local()
+    target.copy_(full)
 
 
 # Batches, time and memory

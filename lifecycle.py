@@ -63,6 +63,7 @@ class Run:
     resumed_step: int  # 0 for a fresh start
     record: Callable[[Mapping[str, float], str], None]
     signals: list[int]  # the requests to stop that this rank has received
+    stopping: bool = False  # whether any rank had received one by the end of the last step
     failures: int = 0  # how many steps in a row have not been finite
 
     @contextmanager
@@ -72,8 +73,15 @@ class Run:
         watch: AbstractContextManager = nullcontext()
         if config.out and config.profile and step == min(self.resumed_step + 3, config.steps):
             watch = profiler(config.out)
-        with watch, device.timer(self.job.device) as seconds:
-            yield seconds
+        with watch:
+            start = time.perf_counter()
+            yield lambda: end - start  # `end` is set below
+            # A signal may reach only one rank, or each rank in a different step. So all ranks add
+            # up their signals, to stop together. Reading that sum also waits until the device has
+            # finished the step, so the clock needs no wait of its own.
+            signals = torch.full((), len(self.signals), device=self.job.device)
+            self.stopping = bool(device.all_reduce(signals))
+            end = time.perf_counter()
 
     def log(self, metrics: dict[str, Any], seconds: float) -> None:
         """Records a step, and ends a run whose loss has blown up."""
@@ -96,15 +104,12 @@ class Run:
     def save_or_stop(self, step: int) -> bool:
         """Saves if a save is due, or if a signal has come. Returns whether the run should stop."""
         config = self.job.config
-        # A signal may reach only one rank, or each rank in a different step. So all ranks add up
-        # their signals, and stop together.
-        stopping = bool(device.all_reduce(len(self.signals)))
-        wanted = stopping or is_due(step, config.save_every) or step == config.steps
+        wanted = self.stopping or is_due(step, config.save_every) or step == config.steps
         if config.out and wanted and self.failures == 0:
             save(self.job, config.out, step, self.settings)
-        if stopping:
+        if self.stopping:
             report.say(f"stopped     by a signal after step {step}")
-        return stopping
+        return self.stopping
 
     def validate_if_due(self, step: int) -> None:
         config = self.job.config
@@ -158,6 +163,7 @@ def resume(job: "Job", path: Path, corpus: data.Corpus, settings: Mapping[str, A
         # DDP rebuilds its buckets after its first backward, which changes how its sums round. To
         # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
         job.step(1, corpus.batch(1, config.batch_size, config.seed))
+        job.optimizer.state.clear()  # or it would be held beside the state that is loaded
     must_match = asdict(job.shape)
     del must_match["seq_len"], must_match["dropout"]  # no weight depends on these
     loaded = checkpoint.load(path, job.model, job.optimizer, require=must_match)
@@ -255,6 +261,20 @@ def check_degrees(config: flags.Config, shape: "ModelConfig") -> None:
         if count % config.tp != 0:
             most = math.gcd(ranks // config.replicas, *split_by_tp.values())
             raise ValueError(f"--tp {config.tp} does not divide {count} {what}, so try --tp {most}")
+
+
+def check_cuda_graphs(config: flags.Config, where: torch.device) -> None:
+    """A CUDA graph reuses its outputs' memory, so a gradient can't live into the next forward."""
+    uses_graphs = where.type == "cuda" and config.compile_mode in (
+        "reduce-overhead",
+        "max-autotune",
+    )
+    rows = math.ceil(config.batch_size / max(1, device.world_size() // config.tp))  # on one rank
+    if uses_graphs and (config.micro_batch_size or rows) < rows:
+        raise ValueError(
+            f"--compile-mode {config.compile_mode} uses CUDA graphs, which can't accumulate "
+            "gradients, so drop --micro-batch-size or use max-autotune-no-cudagraphs"
+        )
 
 
 # Error exits: bad input gets one sentence, and a bug gets its traceback

@@ -124,7 +124,10 @@ class Attention(nn.Module):
             for project in (self.query, self.key, self.value)
         )
         q, k = self.rotary(q), self.rotary(k)
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        # Each query head gets a copy of its group's keys and values. `enable_gqa=True` would save
+        # the copies, but on CUDA in fp32, or before Ampere, it needs memory quadratic in T.
+        k, v = (one.repeat_interleave(q.size(1) // one.size(1), dim=1) for one in (k, v))
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 

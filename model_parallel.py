@@ -174,7 +174,7 @@ def _exchange(
     tokens and the answers), and backward has two (the gradients of the answers and of the tokens).
     """
     # 1. Exchange the counts, so that each rank knows how many rows will arrive.
-    leaving = torch.tensor(counts, device=tokens.device)
+    leaving = torch.tensor(counts).to(tokens.device, non_blocking=True)
     arriving = torch.empty_like(leaving)
     dist.all_to_all_single(arriving, leaving, group=group)
     per_rank = len(counts) // group.size()

@@ -102,7 +102,10 @@ class Meshes:
 
 
 def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 1) -> Meshes:
-    """Arranges all the ranks. The shard axis takes those that `replicas` and `tp` leave."""
+    """Arranges all the ranks. The shard axis takes those that `replicas` and `tp` leave.
+
+    Collectives along any axis get the timeout that the job's process group has.
+    """
     world = dist.get_world_size()
     _check_degrees(world, replicas, tp, ep)
     per_replica = world // replicas
@@ -110,7 +113,8 @@ def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 
 
     def grid(**inner: int) -> DeviceMesh:
         axes = outer | inner
-        return init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        return _with_the_jobs_timeout(mesh)
 
     batch_group: Any
     if tp == 1:
@@ -120,7 +124,8 @@ def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 
         dense = grid(shard=per_replica // tp, tp=tp)
         data, tp_mesh = dense[*outer, "shard"], dense["tp"]  # the parts that this rank is in
         # The replicas and shard axes as one, to make a single group of them.
-        batch_group = init_device_mesh(device_type, (world // tp, tp)).get_group(0)
+        batch_mesh = init_device_mesh(device_type, (world // tp, tp))
+        batch_group = _with_the_jobs_timeout(batch_mesh).get_group(0)
 
     expert_data = ep_mesh = None
     if tp > 1 or ep > 1:
@@ -251,12 +256,21 @@ def apply_expert_fsdp(
     Sequence parallelism splits the tokens among the tp ranks instead, so there pass ranks / tp.
 
     A divide factor makes FSDP2 reduce with the op PREMUL_SUM, which some backends lack. There, use
-    `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide.
+    `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide. In
+    bf16 we always do that, because NCCL's PREMUL_SUM then multiplies by 0 (pytorch#190745).
 
     Experts whose weights are stacked make one unit. In a ModuleList, each expert is a unit.
     """
     factor = divide_factor or dist.get_world_size()
     shards = mesh.size(-1)
+    if shards > 1:
+        force_sum = force_sum or reduce_dtype != torch.float32
+    else:
+        # One shard has no reduce-scatter, and so no PREMUL_SUM: FSDP2 just divides. But it divides
+        # twice if it is forced to sum, or reduces in fp16. So we ask for neither.
+        force_sum = False
+        if reduce_dtype != torch.bfloat16:
+            reduce_dtype = torch.float32
     options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
 
     def shard(unit: nn.Module) -> FSDPModule:
@@ -269,10 +283,7 @@ def apply_expert_fsdp(
             **options,
         )
         sharded.set_force_sum_reduction_for_comms(force_sum)
-        if shards > 1:
-            sharded.set_gradient_divide_factor(factor)
-        else:  # with one shard, torch 2.13 may apply a factor twice, so we rescale its plain mean
-            sharded.set_all_reduce_hook(functools.partial(_scale, by=mesh.size() / factor))
+        sharded.set_gradient_divide_factor(factor)
         return sharded
 
     for found in find_blocks(model, experts):
@@ -286,10 +297,6 @@ def apply_expert_fsdp(
                 # ep ranks, whose collectives would then come in different orders and hang. Naming
                 # the unit itself, which is unsharded by then, turns the prefetch off.
                 unit.set_modules_to_backward_prefetch([unit])
-
-
-def _scale(gradient: Tensor, by: float) -> None:
-    gradient.mul_(by)
 
 
 # Recompute and compile
@@ -333,6 +340,9 @@ def _selective(forward: Callable) -> Callable:
         "_scaled_dot_product_fused_attention_overrideable",
     ]
     to_save = [getattr(torch.ops.aten, name).default for name in matmuls + attention]
+    for name in ("npu_fusion_attention", "npu_fusion_attention_v3"):  # Ascend's, from torch_npu
+        if hasattr(torch.ops.npu, name):
+            to_save.append(getattr(torch.ops.npu, name).default)
     contexts = functools.partial(create_selective_checkpoint_contexts, to_save)
     return lambda *args, **kwargs: checkpoint(
         forward, *args, use_reentrant=False, context_fn=contexts, **kwargs
@@ -360,7 +370,8 @@ def apply_compile(
     """Compiles each block; equal blocks share one graph. A failure shows at the first forward.
 
     Under FSDP1, give a step's micro-batches one shape: torch can't compile for a second shape while
-    a parameter holds a sharded gradient.
+    a parameter holds a sharded gradient. On CUDA, the modes "reduce-overhead" and "max-autotune"
+    use CUDA graphs, which can't accumulate gradients over micro-batches.
     """
     for block in find_blocks(model, blocks):
         _wrap_forward(block, functools.partial(torch.compile, mode=mode, backend=backend))
@@ -457,6 +468,19 @@ def _check_degrees(world: int, replicas: int, tp: int, ep: int) -> None:
     for axis, degree in (("tp", tp), ("ep", ep)):
         if degree < 1 or world % (replicas * degree) != 0:
             refuse(f"replicas {replicas} x {axis} {degree}", axis, world // replicas)
+
+
+def _with_the_jobs_timeout(mesh: DeviceMesh) -> DeviceMesh:
+    """A mesh makes a group for each axis, with the backend's default timeout: up to 30 minutes."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)  # all private
+    for group in mesh.get_all_groups():
+        if options is not None and group is not world:
+            try:
+                group.set_timeout(options._timeout)
+            except RuntimeError as error:
+                warnings.warn(f"the mesh keeps the default timeout: {error}", stacklevel=2)
+    return mesh
 
 
 def _check_expert_widths(unit: nn.Module, shards: int) -> None:

@@ -126,7 +126,8 @@ def routes(inputs, routing):
 
 def build(layout):
     size = 2 if device.world_size() < 4 else 1  # so that there are several micro-batches
-    job = train.build_job(flags.parse(f"{BASE} --micro-batch-size {size} {layout}".split()), CPU)
+    where = device.pick_device()  # the CPU, except in tests/test_accelerator.py
+    job = train.build_job(flags.parse(f"{BASE} --micro-batch-size {size} {layout}".split()), where)
     job.optimizer = train.build_optimizer(job.config, job.model, torch.optim.SGD, momentum=0.9)
     return job
 
@@ -150,7 +151,10 @@ def in_layout(layout, scene):
             seen["gradients"] = gradients_seen(checkpoint.gather_state(job.model, job.optimizer))
             job.config = dataclasses.replace(job.config, clip=MAX_NORM)
     seen["end"] = checkpoint.gather_state(job.model)["model"]
-    return seen | {"model": (dataclasses.astuple(job.shape), job.config.balance)}
+    return seen | {
+        "model": (dataclasses.astuple(job.shape), job.config.balance),
+        "device": job.device.type,
+    }
 
 
 def nudge_the_gradient(model, inputs, output):

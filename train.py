@@ -235,6 +235,7 @@ def build_job(
     sizes["vocab_size"] = config.vocab_size or 256
     shape = toy.ModelConfig(**sizes)
     lifecycle.check_degrees(config, shape)
+    lifecycle.check_cuda_graphs(config, where)
     meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
     dtype = lifecycle.pick_dtype(config, where)
     with torch.device("meta"):

@@ -167,9 +167,11 @@ class ZeroOptimizer(Optimizer):
         if self._ranks.size > 1:
             dist.all_reduce(total, group=self._ranks.group)
         norm = total.sqrt()
-        if norm > max_norm:
+        if max_norm < math.inf:
+            # An `if` on the norm would make the host wait for a GPU.
+            factor = torch.where(norm > max_norm, max_norm / (norm + 1e-6), 1)
             for shard in shards:
-                shard.mul_(max_norm / (norm + 1e-6))
+                shard.mul_(factor)
         return norm
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

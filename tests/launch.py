@@ -16,6 +16,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import standin
 import torch
 
 import device
@@ -38,16 +39,17 @@ CONTEXT.set_forkserver_preload(
         "transformers.models.mixtral.modeling_mixtral",
     ]
 )
-POOLS = {}  # idle workers, by world size
+POOLS = {}  # idle workers, by world size and kind of device
 STORES = tempfile.TemporaryDirectory()
 
 
-def launch(ranks, function, *args, deadline=120):
+def launch(ranks, function, *args, deadline=120, accelerator=False):
     """Runs `function(*args)` on `ranks` processes joined by gloo. Returns each rank's result.
 
+    With `accelerator`, each has a device of standin.py, and they are joined by its backend.
     The processes then wait for the next test, unless this one failed.
     """
-    pool = POOLS.pop(ranks, None) or [*_start_workers(ranks)]
+    pool = POOLS.pop((ranks, accelerator), None) or [*_start_workers(ranks, accelerator)]
     results, end = {}, time.monotonic() + deadline
     try:
         for worker, pipe in pool:
@@ -65,7 +67,7 @@ def launch(ranks, function, *args, deadline=120):
         raise
     for worker, _ in pool:  # even idle, gloo's polling would take time from the next test
         os.kill(worker.pid, signal.SIGSTOP)
-    POOLS[ranks] = pool
+    POOLS[ranks, accelerator] = pool
     return [results[pipe] for _, pipe in pool]
 
 
@@ -76,11 +78,12 @@ def _kill_workers():
             worker.kill()
 
 
-def _start_workers(ranks):
+def _start_workers(ranks, accelerator):
     store = Path(tempfile.mkdtemp(dir=STORES.name), "store")
     for rank in range(ranks):
         ours, theirs = CONTEXT.Pipe()
-        worker = CONTEXT.Process(target=_serve, args=(rank, ranks, store, theirs), daemon=True)
+        args = (rank, ranks, store, theirs, accelerator)
+        worker = CONTEXT.Process(target=_serve, args=args, daemon=True)
         worker.start()
         theirs.close()
         yield worker, ours
@@ -92,12 +95,17 @@ def _share_the_cores():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _serve(rank, ranks, store, pipe):
+def _serve(rank, ranks, store, pipe, accelerator):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _share_the_cores()
+    if accelerator:
+        os.environ["LOCAL_RANK"] = str(rank)
+        standin.install()
+    where = device.pick_device("npu" if accelerator else "cpu")
     # Every gloo group has a thread that polls, so they must not pile up from test to test.
     parallel.build_meshes = functools.cache(parallel.build_meshes)
-    with device.process_group(CPU, init_method=store.as_uri(), timeout=60):
+    with device.process_group(where, init_method=store.as_uri(), timeout=60):
         while True:
             wait([pipe])
             torch.manual_seed(1000 + rank)  # nothing may count on the ranks having the same seed

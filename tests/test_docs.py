@@ -59,9 +59,11 @@ def test_the_commands_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_what_a_page_names_exists(page):
-    text = re.sub(r"#SBATCH.*", "", page.read_text())
+    text = page.read_text()
     sources = [ROOT / "explain.py", *(ROOT / "scripts").glob("*.py")]
     known = set(re.findall(r'"(--[\w-]+)"', "".join(path.read_text() for path in sources)))
+    known |= {"--nodes", "--ntasks-per-node", "--gpus-per-node", "--cpus-per-task"}  # Slurm's
+    known.add("--shutdown-timeout")  # torchrun's, after 2.11
     flags.add_flags(parser := flags.Parser())
     known |= {*parser._option_string_actions, *get_args_parser()._option_string_actions}
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= known
@@ -75,7 +77,7 @@ def test_what_a_page_names_exists(page):
         assert f"def {name}(" in tests
     for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    for name in re.findall(r"\b(?:scripts/|lessons/)?\w+\.py\b", text):
+    for name in re.findall(r"\b(?:scripts/|lessons/|tests/)?\w+\.py\b", text):
         is_on_the_page = f"```python\n# {name}\n" in text
         assert is_on_the_page or (ROOT / name).exists() or (ROOT / "lessons" / name).exists(), name
 

@@ -51,3 +51,12 @@ def test_balance_is_one_when_even_and_the_expert_count_when_collapsed():
 def test_impossible_shapes_are_refused(sizes, cause):
     with pytest.raises(ValueError, match=cause):
         ModelConfig(**sizes)
+
+
+def test_attention_gets_as_many_key_heads_as_query_heads():
+    # With fewer, only CUDA's flash kernel and its quadratic one would do.
+    model = Transformer(ModelConfig(dim=32, layers=1, heads=4, kv_heads=2))
+    with torch.profiler.profile(record_shapes=True) as trace:
+        model(torch.zeros(1, 3, dtype=torch.long))
+    (call,) = (e for e in trace.events() if e.name == "aten::scaled_dot_product_attention")
+    assert call.input_shapes[:3] == [[1, 4, 3, 8]] * 3

@@ -5,13 +5,15 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from launch import CPU, assert_same, gradients_seen, launch
+from launch import CPU, assert_same, gradients_seen, launch, run_script
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 import accumulate
 import checkpoint
 import device
 import flags
+import lifecycle
 import measure
 import model_parallel
 import parallel
@@ -259,3 +261,53 @@ def test_a_module_list_of_experts(tmp_path, ep, replicas):
     loaded = launch(4, load_list_of_experts, tmp_path / f"step-{ep:08d}")[0]
     for part in ("model", "optimizer"):
         torch.testing.assert_close(loaded[part], results[0][1][part], rtol=0, atol=0)
+
+
+def reductions_of_experts(layout):
+    """The ops that FSDP2 asks the backend for, and whether it was given a hook to run."""
+    ops, hooks = [], []
+    name = (
+        "reduce_scatter_single"
+        if hasattr(dist, "reduce_scatter_single")
+        else "reduce_scatter_tensor"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FSDPModule, "set_all_reduce_hook", lambda *_: hooks.append(1))
+        job = train.build_job(flags.parse(f"--dim 32 --layers 1 --experts 4 {layout}".split()), CPU)
+        real = getattr(dist, name)
+        patch.setattr(dist, name, lambda *a, **k: (ops.append(k["op"]), real(*a, **k))[1])
+        job.forward(torch.ones(1, 8, dtype=torch.long))[0].sum().backward()
+    return any(op == dist.ReduceOp.PREMUL_SUM for op in ops), bool(hooks)
+
+
+def test_experts_avoid_bf16_premul_sum_and_a_second_stream():
+    assert launch(4, reductions_of_experts, "--ep 2")[0] == (True, False)
+    assert launch(4, reductions_of_experts, "--ep 2 --reduce-dtype bfloat16")[0] == (False, False)
+    assert launch(4, reductions_of_experts, "--ep 4")[0] == (False, False)
+
+
+def test_every_group_has_the_jobs_timeout(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import time, torch, device, parallel\n"
+        "with device.process_group(torch.device('cpu'), timeout=7):\n"
+        "    meshes = parallel.build_meshes('cpu', replicas=2, tp=2, ep=2)\n"
+        "    groups = [meshes.batch_group]\n"
+        "    for mesh in (meshes.data, meshes.tp, meshes.expert_data, meshes.ep):\n"
+        "        groups += mesh.get_all_groups()\n"
+        "    for group in groups:\n"
+        "        assert group._get_backend(torch.device('cpu')).options._timeout.seconds == 7\n"
+        "    if device.rank() % 2:\n"
+        "        time.sleep(9)\n"
+        "    device.all_reduce(1, group=meshes.tp.get_group())\n"
+    )
+    codes, out = run_script(4, tmp_path / "late.py")
+    assert codes[0] == 1 and "Timed out waiting 7000ms" in out and "Assertion" not in out, out
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_cuda_graphs_are_refused_under_accumulation(mode):
+    cuda, argv = torch.device("cuda"), f"--compile --compile-mode {mode} --micro-batch-size".split()
+    lifecycle.check_cuda_graphs(flags.parse([*argv, "16"]), cuda)
+    lifecycle.check_cuda_graphs(flags.parse([*argv, "8"]), CPU)
+    with pytest.raises(ValueError, match="max-autotune-no-cudagraphs"):
+        train.build_job(flags.parse([*argv, "8"]), cuda)

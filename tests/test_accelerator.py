@@ -1,0 +1,242 @@
+"""The code for GPUs and NPUs, on the pretend accelerator of standin.py, against one CPU process."""
+
+import contextlib
+import functools
+import gc
+import io
+import os
+
+import pytest
+import standin
+import torch
+import torch.distributed as dist
+from launch import CPU, assert_same, gradients_seen, launch
+from test_wrapping import ListOfExperts
+from torch import nn
+
+import checkpoint
+import data
+import device
+import flags
+import measure
+import model_parallel
+import parallel
+import train
+from test_parallel import BASE, MOE, batch_for, in_layout, one_process
+
+
+@pytest.fixture(autouse=True, scope="module")
+def built():
+    try:
+        standin.build()
+    except standin.CannotBuild as reason:
+        pytest.skip(str(reason))
+
+
+def on_devices(ranks, function, *args):
+    return launch(ranks, function, *args, accelerator=True)
+
+
+def build(layout):
+    return train.build_job(flags.parse(f"--dtype float32 {layout}".split()), device.pick_device())
+
+
+# Gradients and checkpoints
+
+
+def check(ranks, layout, scene=None):
+    got = on_devices(ranks, in_layout, f"--dtype float32 {layout}", scene)[0]
+    expected = one_process(*got["model"], scene)
+    assert got["device"] == "npu"
+    torch.testing.assert_close(got["start"], expected["start"], rtol=0, atol=0)
+    assert_same(got["gradients"], expected["gradients"])
+    assert_same(got["end"], expected["end"])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        *((2, f"--strategy {name}") for name in ("ddp", "zero1", "zero2", "zero3", "fsdp1")),
+        (2, "--strategy fsdp2 --recompute selective --tie-embeddings"),
+        (2, "--strategy fsdp1 --offload"),
+        (2, "--strategy fsdp2 --offload"),
+        (4, "--replicas 2"),
+        (4, f"{MOE} --tp 2 --ep 2 --sequence-parallel"),
+        (2, f"{MOE} --ep 2 --offload"),
+    ],
+)
+def test_a_layout_on_devices_equals_one_cpu_process(ranks, layout):
+    check(ranks, layout)
+
+
+def test_control_a_wrong_scale_is_caught_on_devices():
+    with pytest.raises(AssertionError, match=r"embed\.weight is off by"):
+        check(2, "--strategy fsdp2", "wrong scale")
+
+
+def break_the_rules():
+    on_device = torch.ones(2, device=device.pick_device())
+    with pytest.raises(RuntimeError, match="same device"):
+        on_device + torch.ones(2)
+    with pytest.raises(RuntimeError, match="cpu"):
+        dist.all_reduce(torch.ones(2))
+    standin.WAITS.clear()
+    on_device.cpu(), on_device.nonzero(), on_device.sum().item(), torch.accelerator.synchronize()
+    return standin.WAITS.total()
+
+
+def test_control_the_device_has_a_gpus_rules():
+    assert on_devices(2, break_the_rules) == [4, 4]
+
+
+def steps_from(path, layout, numbers, folder=None, sharded=True):
+    where = device.pick_device() if dist.is_initialized() else CPU
+    job = train.build_job(flags.parse(f"{BASE} {MOE} --dtype float32 {layout}".split()), where)
+    job.optimizer = train.build_optimizer(job.config, job.model, torch.optim.SGD, momentum=0.9)
+    if path:
+        checkpoint.load(path, job.model, job.optimizer)
+    for step in numbers:
+        job.step(step, batch_for(step))
+    saved = folder and checkpoint.save(folder, step, job.model, job.optimizer, sharded=sharded)
+    return saved, checkpoint.gather_state(job.model, job.optimizer)
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_checkpoints_move_between_devices_and_layouts(tmp_path, sharded):
+    path = None
+    for step, layout in enumerate(["--strategy zero2", "--tp 2 --ep 2 --offload"], start=1):
+        path, _ = on_devices(2, steps_from, path, layout, [step], tmp_path, sharded)[0]
+    _, got = on_devices(2, steps_from, path, "--strategy fsdp1", [3])[0]
+    _, expected = launch(1, steps_from, None, "--strategy single", [1, 2, 3])[0]
+    assert_same(got["model"], expected["model"])
+    assert_same(gradients_seen(got), gradients_seen(expected))
+
+
+# How often the host waits
+
+
+def waits_in_a_step(layout):
+    """In train.py's whole loop. The difference of two runs leaves out the start and the end."""
+    totals = []
+    for steps in (3, 4):
+        job = build(f"{BASE} --steps {steps} --clip 1 --sample-tokens 0 --eval-batches 0 {layout}")
+        standin.WAITS.clear()
+        with contextlib.redirect_stdout(io.StringIO()):
+            train.train(job, data.Corpus("", *[torch.arange(60).numpy()] * 2, 8, 67, False, ""))
+        totals.append(standin.WAITS.copy())
+    return totals[1] - totals[0]
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        *((f"--strategy {name}", 4) for name in ("ddp", "zero2", "zero3", "fsdp1", "fsdp2")),
+        ("--batch-size 2", 4),  # one micro-batch, where the others have four
+        ("--tp 2 --sequence-parallel --batch-size 2", 4),
+        (MOE, 5 + 3 * 4),  # for 3 layers
+        (f"{MOE} --ep 2", 5 + 2 * 3 * 4),
+    ],
+)
+def test_host_waits_in_a_step(layout, expected):
+    for waits in on_devices(2, waits_in_a_step, f"--micro-batch-size 1 {layout}"):
+        assert waits.total() == expected, waits
+
+
+# Device memory
+
+
+def extra_memory(action):
+    """The most that `action` holds on the device at any moment, beyond what it holds at its end."""
+    gc.collect()
+    standin.memory(reset_peak=True)
+    result = action()
+    now, peak = standin.memory()
+    return result, peak - now
+
+
+def memory_while_building_and_loading(folder, layout):
+    job, building = extra_memory(lambda: build(f"--dim 32 --layers 1 --vocab-size 8192 {layout}"))
+    extras = [building]
+    for sharded in (True, False):
+        path = checkpoint.save(folder, 0, job.model, job.optimizer, sharded=sharded)
+        extras.append(extra_memory(functools.partial(checkpoint.load, path, job.model))[1])
+    return max(extras) / job.model.embed.weight.nbytes
+
+
+@pytest.mark.parametrize("layout", ["--strategy zero3", "--tp 2", "--offload"])
+def test_no_full_tensor_visits_the_device(tmp_path, layout):
+    assert max(on_devices(4, memory_while_building_and_loading, tmp_path, layout)) < 0.25
+
+
+def memory_while_loading_adam(folder):
+    saved, fresh = build("--dim 64"), build("--dim 64")
+    saved.step(1, batch_for(1))
+    path = checkpoint.save(folder, 1, saved.model, saved.optimizer)
+    _, extra = extra_memory(lambda: checkpoint.load(path, fresh.model, fresh.optimizer))
+    return extra / measure.model_state(fresh.model, fresh.optimizer)["parameters"]
+
+
+def test_loading_holds_no_more_than_a_step_does(tmp_path):
+    assert max(on_devices(2, memory_while_loading_adam, tmp_path)) < 1.1  # 1 is the gradients
+
+
+def memory_while_gathering_experts():
+    model = ListOfExperts()
+    model.experts = nn.ModuleList(nn.Linear(256, 256) for _ in range(16))
+    model_parallel.apply_ep(model, parallel.build_meshes("npu", ep=4).ep, "experts")
+    model.to(device.pick_device())
+    state, extra = extra_memory(lambda: checkpoint.gather_state(model)["model"])
+    return len(state), extra / (256 * 256 * 4)
+
+
+def test_experts_are_gathered_one_at_a_time():
+    results = on_devices(4, memory_while_gathering_experts)
+    assert results[0][0] == 2 + 2 * 16
+    assert max(extra for _, extra in results) < 1.1
+
+
+# Choosing the device
+
+
+def pick(kind, environment):
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        try:
+            return str(device.pick_device(kind)), said.getvalue()
+        except ValueError as error:
+            return "refused", str(error)
+
+
+def test_with_too_few_devices_one_machine_uses_its_cpu():
+    short = {"STANDIN_DEVICES": "1", "LOCAL_WORLD_SIZE": "2"}
+    notice = "2 ranks need a npu device each, and this machine has 1, so they run on the CPU\n"
+    assert on_devices(2, pick, None, short) == [("cpu", notice), ("cpu", "")]
+    assert on_devices(2, pick, None, short | {"STANDIN_DEVICES": "2"})[1] == ("npu:1", "")
+    for kind, environment in [("npu", short), (None, short | {"WORLD_SIZE": "4"})]:
+        for outcome, message in on_devices(2, pick, kind, environment):
+            assert outcome == "refused" and "--device cpu" in message
+
+
+# Ascend's attention
+
+
+def attention_calls(mode):
+    """An operator with torch_npu's name stands in for its kernel."""
+    calls = []
+    library = torch.library.Library("npu", "FRAGMENT")
+    name = f"npu_fusion_attention{'_v3' if os.environ['RANK'] == '1' else ''}"
+    library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl(name, lambda x: (calls.append(1), x.clone())[1], "CPU")
+    torch.library.register_autograd(f"npu::{name}", lambda _, gradient: gradient, lib=library)
+    block = nn.Linear(2, 2)
+    block.forward = lambda x: getattr(torch.ops.npu, name)(x).sin()
+    parallel.apply_recompute(nn.Sequential(block), mode)
+    block(torch.ones(2, requires_grad=True)).sum().backward()
+    library._destroy()
+    return len(calls)
+
+
+def test_selective_recompute_saves_ascends_attention():
+    assert on_devices(2, attention_calls, "full") == [2, 2]
+    assert on_devices(2, attention_calls, "selective") == [1, 1]
