@@ -14,7 +14,7 @@ tensor is sent between ranks. `save` and `load` show how to use it. The rest of 
 safe: a kill leaves no half checkpoint, checksums find damage, loading runs no code from the files,
 and an error on one rank is raised on all.
 
-Every rank must call each function here, except for `list_checkpoints`.
+Every rank must call each function here, except for `list_checkpoints` and `read_manifest`.
 
     import torch
     import checkpoint
@@ -27,17 +27,20 @@ Every rank must call each function here, except for `list_checkpoints`.
         assert (loaded.step, loaded.extra) == (10, {"best": 1.5})
 """
 
+import functools
 import json
 import os
 import pickle
 import re
 import shutil
+import sys
 import tempfile
+import time
 import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -69,6 +72,7 @@ MANIFEST = "manifest.json"  # the step, the settings, and a checksum of every ot
 STATE = "state.pt"  # all that DCP doesn't write
 _NAME = re.compile(r"step-(\d{8,})(\.replaced)?")
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these depend on the machine: not saved
+_SHARE_IT = "so use a file system that they all share"
 T = TypeVar("T")
 
 
@@ -97,7 +101,7 @@ def save(
     settings: Mapping[str, Any] | None = None,
     extra: Any = None,
 ) -> Path:
-    """Writes a folder such as `out_dir/step-00000003`, then deletes all but the newest `keep`.
+    """Writes a folder such as `out_dir/step-00000003`, and keeps the newest `keep` good ones.
 
     With `sharded=False`, rank 0 gathers full tensors and writes them as one file. `settings` goes
     into the manifest as JSON. `extra` may be any nest of plain values and tensors, and rank 0's is
@@ -106,6 +110,7 @@ def save(
     """
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be at least 0 and keep at least 1, not {step} and {keep}")
+    _check_not_url(out_dir)
     final = Path(out_dir) / f"step-{step:08d}"
     partial, context = _hidden(final), f"cannot save {final}"
     manifest = {"format": FORMAT, "torch": str(torch.__version__), "step": step, "sharded": sharded}
@@ -127,11 +132,10 @@ def save(
         _on_main(context, lambda: _write_state(partial / STATE, rest))
 
         # 3. Add the manifest, and give the folder its real name.
-        names = _on_main(context, lambda: sorted(os.listdir(partial)))
-        manifest["files"] = _checksums(partial, names, context)
+        manifest["files"] = _list_files(partial, context)
         _on_main(context, lambda: _publish(partial, final, manifest))
     if keep:
-        _on_main(f"saved {final} but cannot prune", lambda: _prune(final, keep))
+        _prune(final, keep)
     return final
 
 
@@ -205,6 +209,7 @@ def list_checkpoints(out_dir: str | Path) -> list[Path]:
 
 def export(path: str | Path, model: nn.Module) -> None:
     """Writes the full weights as a plain state dict, which the unwrapped model can load."""
+    _check_not_url(path)
     path, weights = Path(path), gather_state(model)["model"]
 
     def write() -> None:
@@ -230,6 +235,7 @@ def gather_state(model: nn.Module, optimizer: Optimizer | None = None) -> dict[s
 
 def check_writable(folder: str | Path) -> None:
     """Makes `folder`, and fails now if a save there would fail for want of access."""
+    _check_not_url(folder)
 
     def probe() -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -371,8 +377,12 @@ def _restored_groups(saved: dict[str, Any], state: dict[str, Any]) -> list[dict[
             if name not in saved["hyperparameters"]:
                 raise ValueError(f"its optimizer did not have {name}")
         settings = [saved["hyperparameters"][name] for name in names]
-        if any(one != settings[0] for one in settings):
-            raise ValueError(f"its optimizer had other groups, starting with that of {names[0]}")
+        for name, one in zip(names, settings, strict=True):
+            if one != settings[0]:
+                raise ValueError(
+                    f"its optimizer had other groups, with different settings for {names[0]} and "
+                    f"{name}, so group them as it did (under FSDP1, that needs use_orig_params)"
+                )
         groups.append(group | settings[0] if names else group)
     return groups
 
@@ -454,13 +464,24 @@ def _partial_folder(partial: Path, manifest: dict[str, Any], context: str) -> It
     try:
         yield
     except CheckpointError:
-        if _is_main():
-            shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)  # on each rank, in case they don't share it
         raise
 
 
 def _hidden(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
+
+
+def _list_files(partial: Path, context: str) -> dict[str, dict[str, Any]]:
+    """Every file that any rank has written, with its checksum. Rank 0 must see them all."""
+    by_rank = _on_all(context, lambda: [file.name for file in partial.glob("*")])
+    names = sorted({name for of_one_rank in by_rank for name in of_one_rank})
+    files = _checksums(partial, names, context)
+    on_main = _on_main(context, lambda: [name for name in names if (partial / name).is_file()])
+    for name in names:
+        if name not in files or name not in on_main:
+            raise CheckpointError(f"{context}: not all ranks see its {name}, {_SHARE_IT}")
+    return files
 
 
 def _publish(partial: Path, final: Path, manifest: dict[str, Any]) -> None:
@@ -490,7 +511,7 @@ def _write(path: Path, fill: Callable[[Any], Any]) -> None:
 
 def _sync_folder(folder: Path) -> None:
     """Syncing a file saves its content. Its name is saved only by syncing its folder."""
-    if os.name == "posix":
+    with suppress(OSError):  # Windows can't, nor can some network mounts
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -499,11 +520,23 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _prune(newest: Path, keep: int) -> None:
-    """Keeps `newest` and the `keep` - 1 checkpoints before it. Later steps are left alone."""
-    found = list_checkpoints(newest.parent)
-    older = [path for path in found[found.index(newest) + 1 :] if _is_ours(path)]
-    for path in older[keep - 1 :]:
-        _remove(path)
+    """Deletes what is older than the last `keep` undamaged ones. Later steps are left alone."""
+
+    def list_older() -> list[Path]:
+        found = list_checkpoints(newest.parent)
+        return [path for path in found[found.index(newest) + 1 :] if _is_ours(path)]
+
+    context = f"saved {newest} but cannot prune"
+    older, kept = _on_main(context, list_older), 1
+    if len(older) < keep:
+        return
+    for path in older:
+        if kept < keep:
+            with suppress(_Damaged):
+                _verify(path)
+                kept += 1
+        else:
+            _on_main(context, functools.partial(_remove, path))
 
 
 def _remove(path: Path) -> None:
@@ -514,7 +547,7 @@ def _remove(path: Path) -> None:
 def _is_ours(path: Path) -> bool:
     """Whether `path` is a folder that `save` wrote, with nothing added to it."""
     try:
-        listed = {MANIFEST, *_read_manifest(path)["files"]}
+        listed = {MANIFEST, *read_manifest(path)["files"]}
         return not path.is_symlink() and listed.issuperset(os.listdir(path))
     except CheckpointError:
         return False
@@ -529,7 +562,7 @@ class _Damaged(CheckpointError):
 
 def _verify(path: Path) -> dict[str, Any]:
     """Checks every file against the manifest, and returns the manifest."""
-    manifest = _on_main(f"cannot read {path}", lambda: _read_manifest(path))
+    manifest = _on_main(f"cannot read {path}", lambda: read_manifest(path))
     found = _checksums(path, list(manifest["files"]), f"cannot read {path}")
     for name, expected in manifest["files"].items():
         if name not in found:
@@ -568,16 +601,16 @@ def _sealed(manifest: dict[str, Any]) -> bytes:
     return json.dumps(body | {"crc32": seal}, indent=1).encode() + b"\n"
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> dict[str, Any]:
     try:
-        text = (path / MANIFEST).read_bytes()
-        manifest = json.loads(text)
+        manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
             raise CheckpointError(
                 f"{path / MANIFEST} has format {manifest['format']}, and this code reads up to "
                 f"{FORMAT}, so use a newer checkpoint.py"
             )
-        if text == _sealed(manifest):
+        # We check the content and not the bytes, which Git on Windows changes to CRLF.
+        if manifest["crc32"] == json.loads(_sealed(manifest))["crc32"]:
             return manifest
     except OSError as error:
         raise _Damaged(f"{path / MANIFEST} cannot be read: {error.strerror}") from None
@@ -636,6 +669,81 @@ def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> No
                 raise CheckpointError(f"{context}: it has {key}, which this {part} lacks")
             if shape(value) != ours[key]:
                 raise CheckpointError(f"{context}: its {key} is {shape(value)}, not {ours[key]}")
+
+
+# Checking the places that a run will write to, before it has anything to lose
+
+
+@contextmanager
+def claim(folder: str | Path, report: Callable[[str], Any] = warnings.warn) -> Iterator[None]:
+    """Makes `folder`, checks that all ranks share it, and keeps other runs out until the end."""
+    check_writable(folder)
+    context = f"cannot write to {folder}"
+    probe = _on_main(context, lambda: Path(tempfile.mkdtemp(prefix=".probe-", dir=folder)).name)
+    is_seen = _on_all(context, lambda: _appears(Path(folder, probe)))
+    _on_main(context, Path(folder, probe).rmdir)
+    if not all(is_seen):
+        raise CheckpointError(f"rank {is_seen.index(False)} has another {folder}, {_SHARE_IT}")
+
+    # The lock belongs to the open file, so it ends with the process, however that ends.
+    with ExitStack() as held:
+        _on_main(
+            context, lambda: _lock(held.enter_context(open(Path(folder, ".lock"), "a")), report)
+        )
+        yield
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + 3  # a network file system may lag
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return path.exists()
+
+
+def _lock(file: Any, report: Callable[[str], Any]) -> None:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ValueError("another run is using it, so wait for that or choose another") from None
+    except OSError as error:
+        report(f"cannot lock {file.name} ({error.strerror}), so a second run would not be noticed")
+
+
+def check_export(path: str | Path) -> None:
+    """Fails now if `export` couldn't write `path`, or would replace anything but weights."""
+    file = Path(path)
+
+    def probe() -> None:
+        if file.is_dir() or os.path.basename(path) in ("", ".", ".."):
+            raise ValueError("it is a folder, so name a file in it")
+        if file.exists() and not _is_empty_or_weights(file):
+            raise ValueError("it exists and holds no earlier weights, so choose another name")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _hidden(file).touch()
+        _hidden(file).unlink()
+
+    _on_main(f"cannot export {path}", probe)
+
+
+def _is_empty_or_weights(file: Path) -> bool:
+    if not file.is_file():  # a device or a pipe
+        return False
+    if file.stat().st_size == 0:
+        return True
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        return all(value.is_floating_point() for value in state.values())
+    except Exception:  # it is anything else
+        return False
+
+
+def _check_not_url(path: str | Path) -> None:
+    if re.match(r"[a-z][a-z\d+.-]+:/", str(path), re.IGNORECASE):  # a Path has merged the slashes
+        raise CheckpointError(f"{path} is a URL, so give a path on a mounted file system")
 
 
 # Running no code from the files

@@ -7,16 +7,23 @@ is that windows are drawn with replacement: there are no epochs.
 
     from data import load_corpus
 
-    corpus = load_corpus(None, seq_len=64)  # or a text file, a folder, a .npy or a .bin file
+    corpus = load_corpus(None, seq_len=64)  # or text, JSONL, a folder, a .npy or a .bin file
     batch = corpus.batch(step=1, size=8, seed=0)
     assert batch["inputs"].shape == batch["labels"].shape == (8, 64)
 """
 
 import codecs
+import gzip
+import io
+import json
 import os
+import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +34,8 @@ MAX_TEXT_BYTES = 2**30  # every rank holds the text in memory, whereas token fil
 MAX_SCANNED_TOKENS = 2**28  # checked at the start; the rest are checked as batches draw them
 VALIDATION_SHARE = 0.05  # held out from the end
 TOKEN_SUFFIXES = (".npy", ".bin")
+LLM_C_WIDTHS = {20240520: 2, 20240801: 4}  # bytes in a token, by the header's first number
+GZIP = b"\x1f\x8b"
 
 
 class DataError(ValueError):
@@ -42,6 +51,7 @@ class Corpus:
     vocab_size: int
     is_text: bool  # the tokens are the bytes of UTF-8 text
     fingerprint: str  # changes when the tokens do, whatever the file is called
+    files: int = 1  # how many were read
 
     def batch(
         self, step: int, size: int, seed: int, *, validation: bool = False
@@ -61,20 +71,26 @@ class Corpus:
 def load_corpus(path: str | Path | None, seq_len: int, vocab_size: int | None = None) -> Corpus:
     """Opens a text file, a folder of them, a token file or, for None, Python's own help text.
 
-    Text is read as bytes, so its vocabulary is 256. A token file needs `vocab_size`.
+    Text is read as bytes, so its vocabulary is 256. It may be gzipped, and of JSONL we read each
+    row's "text". A token file needs `vocab_size`.
     """
+    if path == "":
+        raise DataError("the path of the data is empty")
     name = "the built-in text" if path is None else str(path)
     is_text = path is None or Path(path).suffix.lower() not in TOKEN_SUFFIXES
     if vocab_size is None and not is_text:
         raise DataError(f"{name} holds tokens, so give their vocabulary size (--vocab-size)")
     vocab_size = vocab_size or 256
+    files = [Path(name)]
     try:
         if path is None:
             tokens = np.frombuffer(_builtin_text(), np.uint8)
         elif is_text:
-            tokens = np.frombuffer(_read_text(Path(path)), np.uint8)
+            if Path(path).is_dir():
+                files = _files_under(Path(path), seen=set())
+            tokens = np.frombuffer(_read_text(name, files), np.uint8)
         else:
-            tokens = _map_tokens(Path(path))
+            tokens = _map_tokens(Path(path), vocab_size)
     except OSError as error:
         raise DataError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
@@ -90,10 +106,17 @@ def load_corpus(path: str | Path | None, seq_len: int, vocab_size: int | None = 
     _check_vocabulary(name, scanned, vocab_size)
     fingerprint = f"{len(tokens)} tokens, crc32 {zlib.crc32(scanned.data):08x}"
     split = len(tokens) - max(window, int(len(tokens) * VALIDATION_SHARE))
-    return Corpus(name, tokens[:split], tokens[split:], seq_len, vocab_size, is_text, fingerprint)
+    train, validation = tokens[:split], tokens[split:]
+    return Corpus(name, train, validation, seq_len, vocab_size, is_text, fingerprint, len(files))
 
 
-# Reading files
+# Reading text
+
+LEFT_BY_THE_SYSTEM = re.compile(
+    r"\..*|(eh)?thumbs\.db|desktop\.ini|__macosx|icon\r|lost\+found|\$recycle\.bin"
+    r"|system volume information|.*:zone\.identifier",
+    re.IGNORECASE,
+)
 
 
 def _builtin_text() -> bytes:
@@ -103,60 +126,123 @@ def _builtin_text() -> bytes:
     return "\n".join(dict.fromkeys(topics.values())).encode()
 
 
-def _read_text(path: Path) -> bytes:
-    files = _files_under(path) if path.is_dir() else [path]
-    size = sum(file.stat().st_size for file in files)
-    if size > MAX_TEXT_BYTES:
-        raise DataError(
-            f"{path} has {size:,} bytes of text, over the limit of {MAX_TEXT_BYTES:,} (1 GiB), "
-            "so turn it into a .npy or .bin file of tokens"
-        )
-    texts = [_to_utf8(file) for file in files]
-    return b"\n".join(text for text in texts if text)
+def _read_text(name: str, files: list[Path]) -> bytearray:
+    """The files as UTF-8, with a newline between them. Only a small piece is ever held twice."""
+    _check_size(name, sum(file.stat().st_size for file in files))
+    text = bytearray()
+    for file in files:
+        for index, piece in enumerate(_pieces(file)):
+            if text and index == 0:
+                text += b"\n"
+            text += piece
+            _check_size(name, len(text))  # a gzipped file grows
+    return text
 
 
-def _files_under(folder: Path) -> list[Path]:
-    """The files that are not hidden, in the same order on every machine."""
+def _pieces(file: Path) -> Iterator[bytes]:
+    if not _is_jsonl(file):
+        with _open_text(file) as stream:
+            while piece := stream.read(2**20):
+                if "\0" in piece:  # unmarked UTF-16 is often valid UTF-8, with a NUL by each letter
+                    raise _not_text(file, "has NUL bytes")
+                yield piece.encode()
+        return
+    separator = b""
+    for number, row in read_jsonl(file):
+        if not isinstance(row.get("text"), str):
+            raise DataError(
+                f'line {number} of {file} has no string in "text": its keys are {list(row)}'
+            )
+        try:
+            yield separator + row["text"].encode()
+        except UnicodeEncodeError:
+            raise DataError(f"line {number} of {file} has half of a surrogate pair") from None
+        separator = b"\n"
+
+
+def read_jsonl(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row, with the number of its line. Blank lines are skipped."""
+    with _open_text(file) as stream:
+        for number, line in enumerate(stream, start=1):
+            line = line.removeprefix("\ufeff")  # each of several joined files may have had a mark
+            if not line.strip():
+                continue
+            if "\0" in line:
+                raise _not_text(file, f"has NUL bytes in line {number}")
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise DataError(f"line {number} of {file} is not JSON: {cause}") from None
+            if not isinstance(row, dict):
+                raise DataError(f"line {number} of {file} is not a JSON object")
+            yield number, row
+
+
+def _is_jsonl(file: Path) -> bool:
+    name = file.name.lower().removesuffix(".gz")
+    if name.endswith(".json"):  # many data sets, such as C4, call their JSONL that
+        with suppress(DataError):
+            return "text" in next(read_jsonl(file), (0, {}))[1]
+    return name.endswith((".jsonl", ".ndjson"))
+
+
+@contextmanager
+def _open_text(file: Path) -> Iterator[io.TextIOWrapper]:
+    """Unzips, decodes, drops a byte-order mark, and ends every line with "\\n"."""
+    with open(file, "rb") as on_disk:
+        raw: Any = gzip.GzipFile(fileobj=on_disk) if on_disk.peek().startswith(GZIP) else on_disk
+        try:
+            head = raw.peek(4)
+            if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+                raise DataError(f"{file} has the encoding UTF-32, {SAVE_AS}")
+            is_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            yield io.TextIOWrapper(raw, "utf-16" if is_16 else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            cause = f"is not in the encoding {'UTF-16' if is_16 else 'UTF-8'}"
+            if on_disk.seekable():
+                cause += f" (see byte {raw.tell() - len(error.object) + error.start})"
+            raise _not_text(file, cause) from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{file} is a damaged gzip file: {error}") from None
+
+
+def _files_under(folder: Path, seen: set[Any]) -> list[Path]:
+    """The regular files, each once however it is linked, in the same order on every machine."""
+    seen.add(_identity(folder))
     files = []
     for entry in sorted(os.listdir(folder)):
         path = folder / entry
-        if entry.startswith("."):
+        if LEFT_BY_THE_SYSTEM.fullmatch(entry) or not (path.is_dir() or path.is_file()):
             continue
-        if path.suffix.lower() in TOKEN_SUFFIXES:
-            raise DataError(f"{path} is a token file in a folder of text, so name it directly")
+        if _identity(path) in seen:
+            continue
         if path.is_dir():
-            files += _files_under(path)
+            files += _files_under(path, seen)
+        elif path.suffix.lower() in TOKEN_SUFFIXES:
+            raise DataError(
+                f"{path} is a token file in a folder, and shards of tokens are not joined, "
+                "so name one such file directly"
+            )
         else:
+            seen.add(_identity(path))
             files.append(path)
     return files
 
 
-def _to_utf8(file: Path) -> bytes:
-    """The file as UTF-8, with no byte-order mark and with "\\n" ending its lines."""
-    raw = file.read_bytes()
-    advice = "so save it as UTF-8, or as UTF-16 with a byte-order mark"
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        raise DataError(f"{file} has the encoding UTF-32, {advice}")
-    encoding = "UTF-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "UTF-8"
-    try:
-        clean = raw.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"{file} is not in the encoding {encoding} (see byte {error.start}), {advice}"
-        ) from None
-    if b"\0" in clean:  # unmarked UTF-16 is often valid UTF-8, with a NUL beside each letter
-        raise DataError(f"{file} has NUL bytes: it is binary or in another encoding, {advice}")
-    return clean.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+def _identity(path: Path) -> Any:
+    status = path.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
-def _map_tokens(path: Path) -> np.ndarray:
-    size = path.stat().st_size
-    if size == 0:
+# Reading tokens
+
+
+def _map_tokens(path: Path, vocab_size: int) -> np.ndarray:
+    if path.stat().st_size == 0:
         return np.empty(0, np.uint16)
     if path.suffix.lower() == ".bin":
-        if size % 2:
-            raise DataError(f"{path} has an odd number of bytes, so it is not uint16 tokens")
-        return np.memmap(path, dtype="<u2", mode="r")
+        return _map_bin(path, vocab_size)
     try:
         tokens = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -166,6 +252,110 @@ def _map_tokens(path: Path) -> np.ndarray:
             f"{path} holds {tokens.dtype} of shape {tokens.shape}, not one row of integer tokens"
         )
     return tokens
+
+
+def _map_bin(path: Path, vocab_size: int) -> np.ndarray:
+    """Bare integers, as nanoGPT writes, or llm.c's form, which has a header of 256 int32s."""
+    size = path.stat().st_size
+    with open(path, "rb") as file:
+        head = file.read(2**20)
+    magic, _version, count = np.frombuffer(head.ljust(12, b"\0"), "<i4", 3).tolist()
+    if magic in LLM_C_WIDTHS:
+        width, offset = LLM_C_WIDTHS[magic], 1024
+        if size != offset + count * width:
+            raise DataError(
+                f"{path} has {size:,} bytes, but llm.c's header counts {count:,} tokens"
+            )
+    else:
+        width, offset = _token_width(head), 0
+        _check_bare_tokens(path, head, width, vocab_size)
+        if size % width != 0:
+            cause = "an odd number of bytes" if size % 2 else "a part of a token at its end"
+            raise DataError(f"{path} has {cause}, so it is not {8 * width}-bit tokens")
+    return np.memmap(path, dtype=f"<u{width}", mode="r", offset=offset)
+
+
+def _token_width(head: bytes) -> int:
+    """Nothing in a bare file says how wide a token is, but its numbers do.
+
+    Read as 16-bit, 32-bit tokens alternate between a low half and a high half, which is tiny:
+
+        tokens 464, 3290, 128000    ->    464 0  3290 0  62464 1
+    """
+    for width in (2, 4):
+        numbers = np.frombuffer(head, f"<u{width}", len(head) // width)
+        low, high = (int(numbers[first::2].max(initial=0)) for first in (0, 1))
+        if 256 * high >= low:
+            return width
+    return 8
+
+
+# Guards
+
+SAVE_AS = "so save it as UTF-8, or as UTF-16 with a byte-order mark"
+SIGNATURES = {  # how some common files begin
+    "a picture": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP",
+    "a PDF": rb"%PDF-",
+    "an archive": rb"PK\x03\x04|\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY",
+    "a Parquet table": rb"PAR1",
+    "a .npy array": rb"\x93NUMPY",
+    "a pickle": rb"\x80[\x04\x05]\x95....\0\0\0\0",
+    "a model's weights": rb'GGUF|....\0\0\0\0\{"',
+    "one of llm.c's other files": rb".[\xd5-\xdd]\x34\x01.\0\0\0",  # a date in 2024, and a version
+}
+
+
+def _check_bare_tokens(path: Path, head: bytes, width: int, vocab_size: int) -> None:
+    """Any bytes can be read as 16-bit numbers, so we look for signs that these are not tokens."""
+    advice = "so write the tokens as uint16 or uint32, or as a .npy file"
+    if kind := _kind_of(head):
+        raise DataError(f"{path} is {kind} and not bare tokens, {advice}")
+    if width > 2:
+        return
+    if len(head) > 64 and not re.search(rb"[\0-\x08\x0e-\x1f]", head):
+        raise DataError(f"{path} is text and not tokens, so give it a name that ends in .txt")
+    # Tokens are as varied at one position as at the next. The parts of a float, say, are not.
+    numbers = np.frombuffer(head, "<u2", len(head) // 2)
+    variety = [len(np.unique(numbers[first::4])) for first in range(4)]
+    if max(variety) > 1.5 * min(variety) + 32:
+        raise DataError(f"{path} holds floats or other wide numbers, and not tokens, {advice}")
+    if vocab_size > 2**16 and numbers.max(initial=0) > 65_000:
+        raise DataError(
+            f"{path} fills 16 bits, which can't hold a vocabulary of {vocab_size}: "
+            "it is not tokens, or they were cut short, so write them as uint32"
+        )
+
+
+def _not_text(file: Path, cause: str) -> DataError:
+    """Advice about encodings would not fit a picture, so we first look at what the file is."""
+    head = b""
+    if file.is_file():  # a pipe can't be read again
+        with open(file, "rb") as on_disk:
+            head = on_disk.read(1024)
+    if head.startswith(GZIP):
+        return DataError(f"{file} {cause} once unzipped, so unzip it and see whether it is text")
+    is_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    kind = _kind_of(head)
+    if kind is None and not is_16 and re.search(rb"[\x01-\x08\x0e-\x1a]", head):
+        kind = "binary data"
+    if kind:
+        return DataError(f"{file} is {kind} and not text, so leave it out")
+    return DataError(f"{file} {cause}, {SAVE_AS}")
+
+
+def _kind_of(head: bytes) -> str | None:
+    for kind, pattern in SIGNATURES.items():
+        if re.match(pattern, head, re.DOTALL):
+            return kind
+    return None
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise DataError(
+            f"{name} is over the limit of {MAX_TEXT_BYTES:,} bytes of text (1 GiB), "
+            "so turn it into a .npy or .bin file of tokens"
+        )
 
 
 def _check_vocabulary(name: str, tokens: np.ndarray, vocab_size: int) -> None:

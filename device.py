@@ -115,6 +115,9 @@ def process_group(
     backend = backend or dist.get_default_backend_for_device(device)
     if ":" not in backend and not dist.is_backend_available(backend):
         raise ValueError(f"this build of torch has no backend {backend}, so leave the choice to it")
+    file = (init_method or "").removeprefix("file://").partition("?")[0]
+    if sys.platform != "win32" and file.startswith("/") and not Path(file).parent.is_dir():
+        raise ValueError(f"there is no folder for {init_method}")  # torch would wait for one
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     limit = timedelta(seconds=timeout)
     store: dist.Store  # a small key-value server, through which the ranks find one another

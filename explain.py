@@ -31,10 +31,11 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     import lifecycle
     import measure
     import parallel
+    import refusals
     import train
     from model import Block, ModelConfig, Transformer, summed_cross_entropy
 else:  # installed
-    from . import accumulate, data, device, flags, lifecycle, measure, parallel, train
+    from . import accumulate, data, device, flags, lifecycle, measure, parallel, refusals, train
     from .model import Block, ModelConfig, Transformer, summed_cross_entropy
 
 __all__ = ["main"]
@@ -42,6 +43,7 @@ __all__ = ["main"]
 Report = dict[str, Any]
 STATE = ("parameters", "gradients", "optimizer")  # the parts of the model state
 FLOAT = 4  # bytes
+MAX_DRY_RUN_RANKS, MAX_DRY_RUN_MICRO_BATCHES = 2**20, 2**12
 MICRO_BATCHES = 2  # on each rank, in the comparison
 
 # Compare: one step in each layout, measured and predicted
@@ -369,6 +371,8 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
 
     if config.strategy != "fsdp2" or config.compile or config.offload:
         raise ValueError("a dry run is of --strategy fsdp2, without --compile and --offload")
+    if ranks > MAX_DRY_RUN_RANKS:
+        raise ValueError(f"a dry run takes at most {MAX_DRY_RUN_RANKS:,} --ranks, so use plan")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         return step_on_fake_tensors(config)
@@ -384,6 +388,11 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     sequences = math.ceil(config.batch_size / job.meshes.batch_group.size())  # on the busiest rank
     size = min(config.micro_batch_size or sequences, sequences)
     rounds = math.ceil(sequences / size)
+    if rounds > MAX_DRY_RUN_MICRO_BATCHES:
+        raise ValueError(
+            f"a dry run takes at most {MAX_DRY_RUN_MICRO_BATCHES:,} micro-batches, "
+            f"not {rounds:,}, so lower --batch-size"
+        )
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:
         choices //= config.tp
@@ -492,18 +501,16 @@ def run(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
+    with refusals.error_exits(), refusals.checking_input():
         args = parse(sys.argv[1:] if argv is None else argv)
         report, show = run(args)
-    except ValueError as error:
-        lifecycle.refuse(error)
     if int(os.environ.get("RANK", 0)) != 0:
         return
     print(json.dumps(report) if args.json else show(report), flush=True)
     if args.command == "compare":
         wrong = [name for name, row in report["layouts"].items() if not row["agrees"]]
         if wrong:
-            lifecycle.refuse(f"these layouts disagree with one process: {', '.join(wrong)}")
+            refusals.refuse(f"these layouts disagree with one process: {', '.join(wrong)}")
 
 
 # Printing

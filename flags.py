@@ -12,6 +12,7 @@ changing it under any other is refused, not ignored in silence. Nothing here nee
 import argparse
 import difflib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn, get_args
@@ -30,6 +31,8 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
 
     choices   the values that it may have
     least     its smallest value
+    most      its largest, which is far above any real use
+    path      whether it names a file or a folder
     only      the strategies that can honour it
     needs     another flag, without which it would do nothing
     title     starts a new section of --help
@@ -57,15 +60,19 @@ class Config:
     )
 
     vocab_size: int | None = flag(
-        None, "needed for a token file (default: 256, for bytes)", least=1, title="model"
+        None,
+        "needed for a token file (default: 256, for bytes)",
+        least=1,
+        most=2**24,
+        title="model",
     )
-    dim: int = flag(128, "width of the residual stream", least=1)
-    layers: int = flag(4, "transformer blocks", least=1)
+    dim: int = flag(128, "width of the residual stream", least=1, most=2**17)
+    layers: int = flag(4, "transformer blocks", least=1, most=2**12)
     heads: int = flag(4, "query heads", least=1)
     kv_heads: int = flag(0, "key-value heads; 0 is half of --heads if 4 divides it", least=0)
-    hidden: int = flag(0, "width of the MLP or of one expert; 0 follows --dim", least=0)
-    seq_len: int = flag(64, "tokens in a sequence", least=1)
-    experts: int = flag(0, "experts in each block; 0 is a dense model", least=0)
+    hidden: int = flag(0, "width of the MLP or of one expert; 0 follows --dim", least=0, most=2**20)
+    seq_len: int = flag(64, "tokens in a sequence", least=1, most=2**24)
+    experts: int = flag(0, "experts in each block; 0 is a dense model", least=0, most=2**16)
     top_k: int = flag(2, "experts that each token visits", least=1, needs="experts")
     balance: float = flag(0.01, "weight of the load-balancing loss", least=0, needs="experts")
     tie_embeddings: bool = flag(False, "share the embedding with the head")
@@ -73,12 +80,13 @@ class Config:
 
     data: str | None = flag(
         None,
-        "a text file or a folder of them (up to 1 GiB), or tokens as .npy or uint16 .bin "
-        "(default: Python's own help text)",
+        "text or JSONL, plain or gzipped, or a folder of those (up to 1 GiB); or tokens as .npy or "
+        ".bin (default: Python's own help text)",
+        path=True,
         title="training",
     )
     steps: int = flag(200, "optimizer steps", least=1)
-    batch_size: int = flag(16, "sequences in a step, over all ranks", least=1)
+    batch_size: int = flag(16, "sequences in a step, over all ranks", least=1, most=2**24)
     micro_batch_size: int | None = flag(
         None, "sequences in one forward on one rank (default: all of its share)", least=1
     )
@@ -86,7 +94,7 @@ class Config:
     warmup: int = flag(20, "steps of linear warm-up", least=0)
     weight_decay: float = flag(0.1, "on matrices, not on norms", least=0)
     clip: float = flag(1.0, "limit on the gradient norm; 0 is no limit", least=0)
-    seed: int = flag(0, "for weights, batches and dropout", least=0)
+    seed: int = flag(0, "for weights, batches and dropout", least=0, most=2**64 - 1)
 
     dtype: str | None = flag(
         None,
@@ -133,7 +141,10 @@ class Config:
     force_sum: bool = flag(False, "reduce expert gradients by SUM, with no PREMUL_SUM patch")
 
     out: str | None = flag(
-        None, "folder for metrics and checkpoints (default: write nothing)", title="output"
+        None,
+        "folder for metrics and checkpoints (default: write nothing)",
+        path=True,
+        title="output",
     )
     save_every: int = flag(0, "steps between saves; the last is always saved", least=0, needs="out")
     keep: int | None = flag(None, "checkpoints to keep (default: all)", least=1, needs="out")
@@ -141,10 +152,14 @@ class Config:
         "sharded", "a file for each rank, or one in all", choices=("sharded", "full"), needs="out"
     )
     resume: str | None = flag(
-        None, "a checkpoint, or with no value the newest in --out (default: start afresh)"
+        None,
+        "a checkpoint, a run's folder, or with no value --out; it supplies the model's flags "
+        "(default: start afresh)",
     )
-    export: str | None = flag(None, "file for the final weights (default: none)")
-    init_from: str | None = flag(None, "start from exported weights (default: from --seed)")
+    export: str | None = flag(None, "file for the final weights (default: none)", path=True)
+    init_from: str | None = flag(
+        None, "start from exported weights (default: from --seed)", path=True
+    )
     eval_every: int = flag(0, "steps between validations; one always runs at the end", least=0)
     eval_batches: int = flag(4, "batches in a validation; 0 turns it off", least=0)
     sample_tokens: int = flag(160, "length of the sample at the end", least=0)
@@ -155,7 +170,13 @@ class Config:
     )
     backend: str | None = flag(None, "(default: gloo, nccl or hccl, to suit the device)")
     init_method: str | None = flag(None, "a tcp:// or file:// address (default: torchrun's)")
-    timeout: float = flag(600.0, "seconds to wait for a collective", least=1)
+    timeout: float = flag(600.0, "seconds to wait for a collective", least=1, most=10**9)
+
+    prompt: str | None = flag(
+        None,
+        "starts the sample; for a token file, numbers and spaces (default: 'The ', or 0)",
+        title="using a saved run",
+    )
 
     @property
     def sync(self) -> str:
@@ -191,6 +212,10 @@ class Config:
                 raise ValueError(
                     f"{name} must be finite and at least {rules['least']}, not {value}"
                 )
+            if "most" in rules and value > rules["most"]:
+                raise ValueError(f"{name} must be at most {rules['most']:,}, not {value:,}")
+            if "path" in rules:
+                _check_path(name, str(value))
             if "only" in rules and self.strategy not in rules["only"]:
                 given = name if isinstance(value, bool) else f"{name} {value}"
                 raise ValueError(
@@ -210,6 +235,10 @@ class Config:
             raise ValueError("--eval-every needs --eval-batches above 0")
         if self.resume == "" and not self.out:
             raise ValueError("--resume needs a checkpoint's path, or --out")
+        if self.resume:
+            _check_path("--resume", str(self.resume))
+        if self.prompt is not None and not (self.prompt and self.sample_tokens):
+            raise ValueError("--prompt needs some text, and --sample-tokens above 0")
         if self.grad_sync == "replicas-last" and self.strategy != "fsdp2":
             raise ValueError(
                 f"{self.strategy} has no --grad-sync replicas-last, so use every or last, or fsdp2"
@@ -233,6 +262,13 @@ class Config:
             raise ValueError(
                 "--force-sum and --expert-divide-factor need --experts with --ep or --tp"
             )
+
+
+def _check_path(name: str, path: str) -> None:
+    if not path.strip():
+        raise ValueError(f"{name} is empty, so give it a path (is a variable unset?)")
+    if re.match(r"[a-z][a-z\d+.-]+://", path, re.IGNORECASE):
+        raise ValueError(f"{name} {path} is a URL, so give a path on a mounted file system")
 
 
 # From the command line to a Config
@@ -265,6 +301,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         text = rules["help"]
         if "only" in rules:
             text = f"{', '.join(rules['only'])}: {text}"
+        if "most" in rules:
+            text += f" (at most {rules['most']:,})"
         if one.default is not None:
             text += f" (default: {one.default})"
         kind: Any = (get_args(one.type) or [one.type])[0]  # the int of `int | None`
@@ -293,13 +331,18 @@ def from_namespace(args: argparse.Namespace) -> Config:
 
 
 def parse(argv: Sequence[str] | None = None) -> Config:
+    return from_namespace(parse_given(argv))
+
+
+def parse_given(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Only the flags that `argv` gives, with no defaults."""
     parser = Parser(
         usage="torchrun --nproc-per-node N train.py [flags]",
         description="Trains a small transformer in any layout.",
         allow_abbrev=False,
     )
     add_flags(parser)
-    return from_namespace(parser.parse_args(argv))
+    return parser.parse_args(argv)
 
 
 def _spelling(name: str) -> str:

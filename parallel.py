@@ -421,7 +421,7 @@ def apply_fsdp1(
     units = _find_units(model, blocks)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The `NO_SHARD` sharding strategy is deprecated")
-        return FullyShardedDataParallel(
+        wrapped = FullyShardedDataParallel(
             model,
             device_mesh=mesh,
             device_id=torch.device("cpu") if on_cpu else torch.accelerator.current_device_index(),
@@ -434,6 +434,11 @@ def apply_fsdp1(
             cpu_offload=fsdp.CPUOffload(offload_params=offload),
             param_init_fn=functools.partial(materialize, recurse=False) if materialize else None,
         )
+    if strategy == fsdp.ShardingStrategy.NO_SHARD and use_orig_params:
+        # Under no_sync it keeps 16-bit gradients on fp32 weights, and raises if a weight is tied.
+        for parameter in wrapped.parameters():
+            parameter.grad_dtype = None  # allows any
+    return wrapped
 
 
 def _fsdp1_strategy(sharding: str | None, mesh: DeviceMesh) -> fsdp.ShardingStrategy:

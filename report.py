@@ -5,6 +5,7 @@ run collectives.
 """
 
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,9 +23,10 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     import accumulate
     import data
     import device
+    import flags
     from model import summed_cross_entropy
 else:  # installed
-    from . import accumulate, data, device
+    from . import accumulate, data, device, flags
     from .model import summed_cross_entropy
 if TYPE_CHECKING:
     from train import Job
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 
 def say(text: str) -> None:
     if device.is_main():
+        encoding = sys.stdout.encoding or "utf-8"
+        text = text.encode(encoding, errors="replace").decode(encoding)
         tqdm.write(text)  # above the progress bar, if there is one
         sys.stdout.flush()
 
@@ -60,7 +64,8 @@ def describe(job: "Job", corpus: data.Corpus) -> None:
     say(f"memory      {terms} = {total:,.1f} MB on rank 0, of {unsharded:,.1f} MB unsharded")
     if config.sync == "last" and state["gradients"] < 4 * job.parameter_count:
         say("            and, by --grad-sync last, full gradients until the last micro-batch")
-    say(f"data        {corpus.name}, {len(corpus.train):,} tokens to train on")
+    files = f", {corpus.files:,} files" if corpus.files > 1 else ""
+    say(f"data        {corpus.name}{files}, {len(corpus.train):,} tokens to train on")
 
 
 def axes(*meshes: DeviceMesh | None) -> str:
@@ -146,7 +151,7 @@ def sample(job: "Job", corpus: data.Corpus) -> str:
     """Generates a little text. All ranks use one seed, so they all draw the same tokens."""
     length, temperature = job.config.seq_len, 0.7
     generator = torch.Generator().manual_seed(job.config.seed)
-    tokens = list(b"The ") if corpus.is_text and corpus.vocab_size > 127 else [0]
+    tokens = first_tokens(job.config, corpus)
     with evaluating(job):
         for _ in range(job.config.sample_tokens):
             window = tokens[-length:]
@@ -157,7 +162,23 @@ def sample(job: "Job", corpus: data.Corpus) -> str:
     if not corpus.is_text:
         return " ".join(map(str, tokens))
     text = bytes(min(token, 255) for token in tokens).decode(errors="replace")
-    return "".join(c if " " <= c <= "~" or c == "\n" else "?" for c in text)  # safe to print
+    # The model may make any bytes, which a terminal must not get.
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text.replace("\ufffd", "?"))
+
+
+def first_tokens(config: flags.Config, corpus: data.Corpus) -> list[int]:
+    if config.prompt is None:
+        return list(b"The ") if corpus.is_text and corpus.vocab_size > 127 else [0]
+    if corpus.is_text:
+        tokens = list(os.fsencode(config.prompt))
+    else:
+        tokens = [int(word) if word.isdecimal() else -1 for word in config.prompt.split()]
+    if not tokens or not all(0 <= token < corpus.vocab_size for token in tokens):
+        kind = "bytes" if corpus.is_text else "numbers, with spaces between them,"
+        raise data.DataError(
+            f"for {corpus.name}, --prompt must be {kind} below {corpus.vocab_size}"
+        )
+    return tokens
 
 
 @contextmanager

@@ -245,6 +245,11 @@ def test_low_precision_reduction(strategy, dtype, tolerance):
     check(2, f"--strategy {strategy} --dtype {dtype} --reduce-dtype {dtype}", tolerance=tolerance)
 
 
+def test_fsdp1_accumulates_tied_16_bit_gradients_without_sharding():
+    layout = "--strategy fsdp1 --fsdp1-sharding no_shard --tie-embeddings --dtype bfloat16"
+    check(2, layout, tolerance=dict(LOW_PRECISION)["bfloat16"])
+
+
 @pytest.mark.parametrize("scene", [None, "idle experts"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_experts_under_every_strategy(strategy, scene):

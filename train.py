@@ -5,13 +5,18 @@
     torchrun --nproc-per-node 4 train.py --experts 4 --tp 2 --ep 2
 
 From the top: `train` is the loop, `Job.step` is one optimizer step, and `build_model` applies the
-techniques in order. The flags are in flags.py. Resuming, saving and stopping are in lifecycle.py,
-and what the run prints is in report.py.
+techniques in order. The flags are in flags.py. The chores are in lifecycle.py (saving and
+stopping), resuming.py, report.py (what the run prints) and refusals.py.
 
 A layout is a way to spread the work over the ranks, and it never changes the maths. With one seed,
 every layout starts from the same weights, sees the same batches and gets the same gradients.
 (Only dropout's random masks differ.)
 """
+
+import signal
+
+if __name__ == "__main__":  # Ctrl-C ends the run with no traceback, even while torch is loading
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,10 +29,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, data, device, flags, lifecycle, model_parallel, parallel, report, zero
+    import accumulate, data, device, model_parallel, parallel, zero
+    import flags, lifecycle, progress, refusals, report, resuming
     import model as toy
 else:  # installed
-    from . import accumulate, data, device, flags, lifecycle, model_parallel, parallel, report, zero
+    from . import accumulate, data, device, model_parallel, parallel, zero
+    from . import flags, lifecycle, progress, refusals, report, resuming
     from . import model as toy
 
 __all__ = ["main"]
@@ -234,9 +241,10 @@ def build_job(
     sizes = {size.name: getattr(config, size.name) for size in fields(toy.ModelConfig)}
     sizes["vocab_size"] = config.vocab_size or 256
     shape = toy.ModelConfig(**sizes)
-    lifecycle.check_degrees(config, shape)
-    lifecycle.check_cuda_graphs(config, where)
+    refusals.check_layout(config, shape, where)
     meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
+    if materialize is None:
+        refusals.check_memory(config, shape, where)
     dtype = lifecycle.pick_dtype(config, where)
     with torch.device("meta"):
         model: nn.Module = toy.Transformer(shape)
@@ -253,12 +261,13 @@ def build_job(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with lifecycle.error_exits(), ExitStack() as until_the_end:
-        with lifecycle.checking_input():
-            config = flags.parse(argv)
+    with refusals.error_exits(), progress.surviving_stdout(), ExitStack() as until_the_end:
+        with refusals.checking_input():
+            config = resuming.parse_flags(argv)
             corpus = data.load_corpus(config.data, config.seq_len, config.vocab_size)
             where = device.pick_device(config.device)
             until_the_end.enter_context(lifecycle.process_group(config, where))
+            until_the_end.enter_context(lifecycle.outputs(config))
             job = build_job(config, where)
         report.describe(job, corpus)
         train(job, corpus)
@@ -266,7 +275,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def __getattr__(name: str) -> Any:
     """Lets programs import the chores from here too, such as `train.evaluate` or `train.save`."""
-    for module in (lifecycle, report, toy, flags):
+    for module in (lifecycle, resuming, refusals, report, toy, flags):
         if hasattr(module, name) and not name.startswith("_"):
             return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

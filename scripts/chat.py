@@ -11,7 +11,6 @@ Rows then differ widely in how many tokens count, which is what accumulate.py's 
 """
 
 import functools
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +21,8 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+import data
 
 IGNORE = -100
 Example = tuple[Tensor, Tensor]  # tokens, and the same with IGNORE for all but the assistant's
@@ -73,10 +74,10 @@ def order(epoch: int, count: int) -> np.ndarray:
 
 
 def is_chat(path: str | None) -> bool:
-    if path is None or not path.lower().endswith(".jsonl"):
+    if path is None or not path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
         return False
-    with open(path, encoding="utf-8-sig") as file:
-        return '"messages"' in next((line for line in file if line.strip()), "")
+    _, first_row = next(data.read_jsonl(Path(path)), (0, {}))
+    return "messages" in first_row
 
 
 def read(path: str, tokenizer: Any, seq_len: int, say: Callable[[str], None]) -> list[Example]:
@@ -84,10 +85,9 @@ def read(path: str, tokenizer: Any, seq_len: int, say: Callable[[str], None]) ->
     if not tokenizer.chat_template:
         raise ValueError(f"{path} holds conversations, so choose a model with a chat template")
     examples: list[Example] = []
-    for number, line in enumerate(Path(path).read_text("utf-8-sig").split("\n"), start=1):
+    for number, row in data.read_jsonl(Path(path)):
         try:
-            if line.strip():
-                examples += examples_of(json.loads(line)["messages"], tokenizer)
+            examples += examples_of(row["messages"], tokenizer)
         except KeyError as error:
             raise ValueError(f"line {number} of {path} lacks {error}") from None
         except (ValueError, TypeError, IndexError, TemplateError) as error:

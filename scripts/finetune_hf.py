@@ -31,13 +31,13 @@ import checkpoint
 import data
 import device
 import parallel
+import refusals
 
 
 def finetune(args: argparse.Namespace, where: torch.device) -> None:
     latest = checkpoint.find_latest(args.out, report=say) if args.resume else None
     if not latest and any(args.out.glob("[!.]*")):
         raise ValueError(f"{args.out} is not empty, so choose another --out, or --resume its run")
-    checkpoint.check_writable(args.out)
     folder = Path(args.model)
     if not folder.is_dir():
         files = ["*.safetensors", "*.json", "*.txt", "*.jinja", "*.model"]
@@ -173,10 +173,10 @@ def main() -> None:
         parser.error("--batch-size, --seq-len and --save-every must be at least 1")
     try:
         where = device.pick_device(args.device)
-        with device.process_group(where):
+        with device.process_group(where), checkpoint.claim(args.out, report=say):
             finetune(args, where)
     except (ValueError, OSError, checkpoint.CheckpointError) as error:
-        sys.exit(f"error: {error}")
+        refusals.refuse(error)
 
 
 if __name__ == "__main__":

@@ -108,6 +108,9 @@ def _neither_is_meta(a, b):
 class _Idle:
     """A stream or an event. All work is done at once, so there is never any to wait for."""
 
+    stream_id = device_index = 0
+    device_type = int(torch._C._autograd.DeviceType.PrivateUse1)
+
     def __init__(self, *args, **kwargs):
         pass
 

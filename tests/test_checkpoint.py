@@ -203,7 +203,7 @@ def flip(file):
 
 
 def truncate(file):
-    file.write_bytes(file.read_bytes()[:-1])
+    file.write_bytes(file.read_bytes()[:-2])
 
 
 @pytest.mark.parametrize("damage", [flip, truncate, Path.unlink])

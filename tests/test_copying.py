@@ -11,7 +11,8 @@ import pytest
 from launch import ROOT, run
 
 MODULES = {path.stem for path in ROOT.glob("*.py")}
-LIBRARY = sorted(MODULES - {"train", "lifecycle", "report", "explain", "test_parallel", "__main__"})
+PROGRAMS = {"train", "lifecycle", "resuming", "report", "refusals", "explain", "__main__"}
+LIBRARY = sorted(MODULES - PROGRAMS - {"test_parallel"})
 
 
 @pytest.mark.parametrize("name", LIBRARY)

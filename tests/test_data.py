@@ -1,5 +1,9 @@
 import codecs
+import gzip
+import json
+import os
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -78,6 +82,11 @@ def test_a_folder_is_its_visible_files_in_order(tmp_path):
         ("a.txt", b"", "is empty"),
         ("a.txt", codecs.BOM_UTF8, "is empty"),
         ("a.txt", b"brief", "too short"),
+        ("a.png", b"\x89PNG\r\n\x1a\n" + bytes(50), "is a picture"),
+        ("a.dat", bytes(range(256)), "is binary data"),
+        ("a.gz", gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
+        ("a.bin.gz", gzip.compress(bytes(200)), "once unzipped"),
+        ("a.txt", b"." * 2**21 + b"\xe9.", "see byte 2097152"),
         ("a.bin", b"", "is empty"),
         ("a.bin", bytes(101), "odd number"),
         ("a.npy", b"not an array", "not a whole .npy"),
@@ -91,6 +100,100 @@ def test_a_folder_is_its_visible_files_in_order(tmp_path):
 def test_bad_files_are_named_with_the_cause(tmp_path, name, content, cause):
     with pytest.raises(DataError, match=f"{name}.*{cause}"):
         load_corpus(write(tmp_path / name, content), 8, vocab_size=300)
+
+
+def everything(corpus):
+    return np.concatenate([corpus.train, corpus.validation])
+
+
+def header(magic, version, count):
+    return np.array([magic, version, count, *[0] * 253], "<i4").tobytes()
+
+
+@pytest.mark.parametrize("vocab_size", [4, 65, 256, 50257, 2**16, 128256, 2**20])
+def test_every_form_of_bin_gives_its_tokens(tmp_path, vocab_size):
+    tokens = np.random.default_rng(0).integers(vocab_size, size=4001)
+    forms = [(b"", "<u4"), (b"", "<i8"), (header(20240801, 7, 4001), "<u4")]
+    if vocab_size <= 2**16:
+        forms += [(b"", "<u2"), (header(20240520, 1, 4001), "<u2")]
+    for index, (start, dtype) in enumerate(forms):
+        path = write(tmp_path / f"{index}.bin", start + tokens.astype(dtype).tobytes())
+        for declared in (vocab_size, vocab_size * (1 if vocab_size == 2**16 else 2)):
+            assert np.array_equal(everything(load_corpus(path, 8, declared)), tokens), dtype
+
+
+WIDE = np.random.default_rng(0).integers(128256, size=4000)
+
+
+@pytest.mark.parametrize("vocab_size", [50257, 100_000])
+@pytest.mark.parametrize(
+    "content",
+    [
+        WIDE.astype("<u4").tobytes(),  # past either vocabulary
+        WIDE.astype("<u2").tobytes(),  # cut short
+        (WIDE % 1000).astype("<u4").tobytes()[:-2],
+        (WIDE % 1000).astype(">u4").tobytes(),
+        (WIDE % 1000).astype("<f4").tobytes(),
+        (WIDE % 1000).astype("<f8").tobytes(),
+        (WIDE % 1000 - 100).astype("<i4").tobytes(),
+        header(20240520, 1, 4000) + bytes(7000),
+        header(20240522, 1, 4000) + bytes(8000),
+        b"\x93NUMPY" + bytes(122) + (WIDE % 1000).astype("<u2").tobytes(),
+        gzip.compress(TEXT.encode()),
+        b"plain words, " * 40,
+    ],
+    ids=range(12),
+)
+def test_other_binary_content_is_refused(tmp_path, content, vocab_size):
+    with pytest.raises(DataError, match=r"a\.bin"):
+        load_corpus(write(tmp_path / "a.bin", content), 8, vocab_size)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.JSONL.gz", "a.json.gz", "a.ndjson", "a.txt.gz"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_jsonl_and_gzip_give_the_text(tmp_path, name, encoding):
+    texts = ["línea\n😀", "", "a\u2028b", "the end"]
+    rows = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in texts]
+    raw = ("\n".join(texts) if ".txt" in name else "\r\n\r\n".join(rows)).encode(encoding)
+    path = write(tmp_path / name, gzip.compress(raw) if name.endswith(".gz") else raw)
+    assert everything(load_corpus(path, 2)).tobytes() == "\n".join(texts).encode()
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ('{"text": "cut', "is not JSON"),
+        ('["text"]', "is not a JSON object"),
+        ('{"content": "x"}', "its keys are .'content'"),
+        ('{"text": null}', "no string"),
+        (r'{"text": "\ud83d"}', "surrogate"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, row, cause):
+    with pytest.raises(DataError, match=rf"line 3 of .*a\.jsonl .*{cause}"):
+        load_corpus(write(tmp_path / "a.jsonl", f'{{"text": "ok"}}\n\n{row}\n'.encode()), 2)
+
+
+def test_a_folder_gives_each_regular_file_once(tmp_path):
+    write(tmp_path / "a.txt", b"first")
+    write(tmp_path / "b" / "c.json", b'{"not": "rows"}')
+    for name in ("Thumbs.db", "desktop.ini", "__MACOSX/a.txt", "$RECYCLE.BIN/x"):
+        write(tmp_path / name, b"\xff\0")
+    os.link(tmp_path / "a.txt", tmp_path / "hard.txt")
+    os.mkfifo(tmp_path / "pipe")
+    for name, target in [("soft.txt", "a.txt"), ("b/loop", ".."), ("c", "b"), ("broken", "none")]:
+        (tmp_path / name).symlink_to(target)
+    corpus = load_corpus(tmp_path, 2)
+    assert (everything(corpus).tobytes(), corpus.files) == (b'first\n{"not": "rows"}', 2)
+
+
+def test_reading_text_takes_less_than_twice_its_size(tmp_path):
+    path = write(tmp_path / "a.txt", "😀".encode() + b"some words\r\n" * 2**22)
+    tracemalloc.start()
+    load_corpus(path, 8)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * path.stat().st_size
 
 
 def test_other_bad_requests(tmp_path):

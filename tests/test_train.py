@@ -30,11 +30,11 @@ TINY = "--dim 16 --heads 2 --layers 1 --seq-len 8 --batch-size 4 --sample-tokens
 TWO_RANKS = ("torchrun", "--nproc-per-node", 2, "train.py")
 
 
-def main(argv):
+def main(argv, tiny=TINY):
     """Returns what the run printed, with the message that it exited with."""
     with contextlib.redirect_stdout(io.StringIO()) as out:
         try:
-            train.main(f"{TINY} --device cpu {argv}".split())
+            train.main(f"{tiny} --device cpu {argv}".split())
         except SystemExit as stop:
             print(stop.code)
     return out.getvalue()
@@ -136,6 +136,7 @@ def test_a_refusal_under_torchrun_is_one_line():
     _, errors = run(*TWO_RANKS, "--replicas", 3, ok=False)
     assert errors.count("error: replicas 3 does not divide 2 ranks") == 1
     assert 'train.py", line' not in errors
+    assert any("does not divide 2 ranks" in line for line in errors.splitlines()[-4:])
 
 
 def test_inductor_compiles_and_a_failure_names_the_flag(tmp_path):

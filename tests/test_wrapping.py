@@ -13,10 +13,10 @@ import accumulate
 import checkpoint
 import device
 import flags
-import lifecycle
 import measure
 import model_parallel
 import parallel
+import refusals
 import train
 from model import TP_PLAN, TP_PLAN_MLP, ModelConfig, Transformer
 
@@ -101,7 +101,7 @@ def test_ddp_options():
     assert launch(2, batch_norm_means, True) == pytest.approx([0, 0.1])
 
 
-def refusals():
+def refused():
     mesh = parallel.build_meshes("cpu").data
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight
@@ -123,7 +123,7 @@ def refusals():
 
 def test_what_cannot_work_is_refused():
     causes = ["are tied", "are tied", "needs FSDP2", "the 3 features", "role", "matches no module"]
-    for message, cause in zip(launch(2, refusals)[0], causes, strict=True):
+    for message, cause in zip(launch(2, refused)[0], causes, strict=True):
         assert cause in message
 
 
@@ -307,7 +307,7 @@ def test_every_group_has_the_jobs_timeout(tmp_path):
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_cuda_graphs_are_refused_under_accumulation(mode):
     cuda, argv = torch.device("cuda"), f"--compile --compile-mode {mode} --micro-batch-size".split()
-    lifecycle.check_cuda_graphs(flags.parse([*argv, "16"]), cuda)
-    lifecycle.check_cuda_graphs(flags.parse([*argv, "8"]), CPU)
+    refusals.check_layout(flags.parse([*argv, "16"]), ModelConfig(), cuda)
+    refusals.check_layout(flags.parse([*argv, "8"]), ModelConfig(), CPU)
     with pytest.raises(ValueError, match="max-autotune-no-cudagraphs"):
         train.build_job(flags.parse([*argv, "8"]), cuda)

@@ -1,0 +1,176 @@
+"""How train.py says no: bad input gets one sentence with the cause and the fix, and no traceback.
+
+A bug still gets its traceback. flags.py refuses what the flags alone rule out. The checks here also
+need the ranks, the model or the machine.
+"""
+
+import json
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+from torch._dynamo.exc import TorchDynamoException as CompileError  # has no public name
+
+if TYPE_CHECKING or not __package__:  # run from a checkout
+    import checkpoint
+    import data
+    import device
+    import flags
+    from model import ModelConfig, Transformer
+else:  # installed
+    from . import checkpoint, data, device, flags
+    from .model import ModelConfig, Transformer
+
+LESS_MEMORY = (
+    "so lower --micro-batch-size, add --recompute full, shard over more ranks with "
+    "--strategy fsdp2, or make the model or --batch-size smaller"
+)
+
+# Ending a run with one sentence
+
+
+class Refusal(Exception):
+    """Ends the run with one sentence and no traceback."""
+
+
+@contextmanager
+def checking_input() -> Iterator[None]:
+    """Goes around the set-up, where a ValueError means bad input. In the loop, it means a bug."""
+    try:
+        yield
+    except ValueError as error:
+        raise Refusal(error) from None
+
+
+@contextmanager
+def error_exits() -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, OSError, data.DataError, checkpoint.CheckpointError) as error:
+        refuse(error)
+    except CompileError as error:
+        refuse(f"torch.compile failed ({first_line(error)}), so drop --compile")
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for most of these, so we go by their words.
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", text):
+            refuse(f"a rank ran out of memory, {LESS_MEMORY}")
+        if re.search("timed out|wait timeout", text):
+            refuse("a collective timed out, so look for a rank that is stuck, or raise --timeout")
+        if re.search("connection (closed|reset) by peer", text):
+            refuse("another rank has ended, so look for its error, or for a lack of memory")
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def refuse(message: object) -> NoReturn:
+    # torchrun follows our message with a traceback of its own, and ends with what is in this file.
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": str(message), "timestamp": int(time.time())}
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"message": {"message": "", "extraInfo": details}}))
+    # Usually all ranks have the same error, and it should be printed once. So the others wait, and
+    # torchrun ends them as soon as rank 0 has exited.
+    if int(os.environ.get("LOCAL_RANK", 0)) != 0:
+        time.sleep(5)
+    sys.exit(f"error: {message}")
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+# Layouts that can't work
+
+
+def check_layout(config: flags.Config, shape: ModelConfig, where: torch.device) -> None:
+    check_degrees(config, shape)
+    # A CUDA graph reuses the memory of its outputs, so a gradient can't live into the next forward.
+    uses_graphs = config.compile_mode in ("reduce-overhead", "max-autotune")
+    rows = rows_on_a_rank(config)
+    if where.type == "cuda" and uses_graphs and (config.micro_batch_size or rows) < rows:
+        raise ValueError(
+            f"--compile-mode {config.compile_mode} uses CUDA graphs, which can't accumulate "
+            "gradients, so drop --micro-batch-size or use max-autotune-no-cudagraphs"
+        )
+
+
+def check_degrees(config: flags.Config, shape: ModelConfig) -> None:
+    """Refuses a layout that doesn't fit the number of ranks, or the sizes of the model."""
+    ranks = device.world_size()
+    if config.strategy == "single" and ranks > 1:
+        raise ValueError(f"--strategy single is for one process, not {ranks}, so use ddp")
+    split_by_tp = {"heads": shape.heads, "key-value heads": shape.kv_heads}
+    if not config.experts:
+        split_by_tp["hidden features"] = shape.hidden
+    if config.sequence_parallel:
+        split_by_tp["tokens of a sequence"] = shape.seq_len
+    for what, count in split_by_tp.items():
+        if count % config.tp != 0:
+            most = math.gcd(ranks // config.replicas, *split_by_tp.values())
+            raise ValueError(f"--tp {config.tp} does not divide {count} {what}, so try --tp {most}")
+
+
+def rows_on_a_rank(config: flags.Config) -> int:
+    return math.ceil(config.batch_size * config.tp / device.world_size())
+
+
+# Jobs that plainly can't fit
+
+
+def check_memory(config: flags.Config, shape: ModelConfig, where: torch.device) -> None:
+    """Counts only what a rank is sure to hold at once, so it never refuses a job that would fit."""
+    ranks = device.world_size()
+    shards = ranks // config.replicas if config.shards_weights else 1
+    state_shards = ranks if config.strategy in ("zero1", "zero2") else shards
+    count = count_parameters(shape)
+    weights = 4 * count // shards
+    state = weights + 12 * count // state_shards  # with the gradients and Adam's two moments
+
+    # At the end of a forward: each block's input, the logits in 16 bits and their log-softmax.
+    rows = rows_on_a_rank(config)
+    tokens = min(config.micro_batch_size or rows, rows) * config.seq_len
+    for_a_token = 2 * config.layers * config.dim // config.tp + 6 * shape.vocab_size
+    batch = 16 * config.batch_size * config.seq_len  # every rank makes all inputs and labels
+
+    if where.type == "cpu":
+        on_host, on_device = batch + max(state, weights + tokens * for_a_token), 0
+    elif config.offload:
+        on_host, on_device = batch + state, tokens * for_a_token
+    else:
+        on_host, on_device = batch, max(state, weights + tokens * for_a_token)
+    on_host *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # the ranks of a machine share its memory
+    for needed, place in ((on_host, torch.device("cpu")), (on_device, where)):
+        if needed > (there_is := total_memory(place)):
+            raise ValueError(
+                f"this job needs at least {needed / 1e9:,.1f} GB of {place.type} memory, and there "
+                f"is {there_is / 1e9:,.1f} GB, {LESS_MEMORY}"
+            )
+
+
+def count_parameters(shape: ModelConfig) -> int:
+    """From a model of one block, as thousands take a while to build even on the meta device."""
+    with torch.device("meta"):
+        model = Transformer(replace(shape, layers=1))
+    block = sum(parameter.numel() for parameter in model.layers.parameters())
+    return sum(parameter.numel() for parameter in model.parameters()) + (shape.layers - 1) * block
+
+
+def total_memory(where: torch.device) -> float:
+    """In bytes, with swap. It is infinite where we have no way to ask."""
+    if where.type != "cpu":
+        ask = getattr(torch.get_device_module(where), "mem_get_info", None)
+        return ask(where)[1] if ask else math.inf
+    if sys.platform != "linux":
+        return math.inf
+    sizes = re.findall(r"(?:Mem|Swap)Total: +(\d+) kB", Path("/proc/meminfo").read_text())
+    return 1024 * sum(map(int, sizes))

@@ -1,0 +1,121 @@
+"""What --resume does in train.py: which checkpoint it takes, and what it takes from it.
+
+checkpoint.py restores the weights and the optimizer. The step fixes all the rest: the next batch,
+the learning rate and the dropout masks.
+"""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or not __package__:  # run from a checkout
+    import accumulate
+    import checkpoint
+    import data
+    import flags
+    from model import ModelConfig
+    from refusals import Refusal
+    from report import say
+else:  # installed
+    from . import accumulate, checkpoint, data, flags
+    from .model import ModelConfig
+    from .refusals import Refusal
+    from .report import say
+if TYPE_CHECKING:
+    from train import Job
+
+# Loading
+
+
+def resume(job: "Job", path: Path, corpus: data.Corpus, settings: Mapping[str, Any]) -> int:
+    """Loads a checkpoint, and returns its step."""
+    config = job.config
+    if config.strategy == "ddp":
+        # DDP rebuilds its buckets after its first backward, which changes how its sums round. To
+        # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
+        job.step(1, corpus.batch(1, config.batch_size, config.seed))
+        job.optimizer.state.clear()  # or it would be held beside the state that is loaded
+    must_match = asdict(job.shape)
+    del must_match["seq_len"], must_match["dropout"]  # no weight depends on these
+    loaded = checkpoint.load(path, job.model, job.optimizer, require=must_match)
+    if loaded.step > config.steps:
+        raise Refusal(f"{path} is past --steps {config.steps}, so ask for {loaded.step} or more")
+    saved_scale = (loaded.extra or {}).get("loss_scale")
+    if job.loss_scale and saved_scale:
+        job.loss_scale = accumulate.LossScale(**saved_scale)
+    say(f"resumed     {path}")
+    if loaded.step == config.steps:  # there is nothing to train, and so nothing to warn of
+        return loaded.step
+
+    # Where today's flags differ from the checkpoint's, the flags win, and we warn.
+    job.optimizer.param_groups[0]["weight_decay"] = config.weight_decay
+    watched = "data batch_size seq_len seed steps lr warmup weight_decay clip dropout balance dtype"
+    for name in watched.split():
+        now = settings[name]
+        before = loaded.settings.get(name, now)
+        if before != now:
+            say(f"warning     {name.replace('_', ' ')} was {before} and is now {now}")
+    return loaded.step
+
+
+# Choosing the checkpoint
+
+
+def find_start(config: flags.Config) -> Path | None:
+    """The checkpoint to resume, if any. Refuses to mix this run's checkpoints with another's."""
+    if config.resume == "" and config.out:  # --resume with no value
+        latest = checkpoint.find_latest(config.out, report=say)
+        if latest is None:
+            say(f"starting    afresh, as {config.out} has no checkpoint")
+        return latest
+    path = Path(config.resume) if config.resume else None
+    if path and checkpoint.list_checkpoints(path):  # a run's folder
+        path = checkpoint.find_latest(path, report=say)
+    if not config.out:
+        return path
+
+    present = [found.resolve() for found in checkpoint.list_checkpoints(config.out)]  # newest first
+    resumes_from_out = path is not None and path.resolve().parent == Path(config.out).resolve()
+    if present and not resumes_from_out:
+        raise Refusal(f"{config.out} has checkpoints, so use a bare --resume or another --out")
+    if path and path.resolve() in present[1:]:
+        say(f"warning     a bare --resume will prefer {present[0].name} until this run passes it")
+    return path
+
+
+# Flags that come from the checkpoint
+
+
+def parse_flags(argv: Sequence[str] | None) -> flags.Config:
+    """Like `flags.parse`, but with --resume, the checkpoint has the defaults for the model."""
+    given = vars(flags.parse_given(argv))
+    manifest = newest_manifest(given["resume"] or given.get("out")) if "resume" in given else None
+    if manifest is None:
+        return flags.from_namespace(argparse.Namespace(**given))
+    saved = manifest["settings"]
+    shape = [one.name for one in fields(ModelConfig) if one.name != "dropout"]
+    defaults = {name: saved[name] for name in shape if name in saved}
+    if defaults.get("vocab_size", 256) != 256 and not {"data", "vocab_size"} & given.keys():
+        raise ValueError("the checkpoint's vocabulary is not the 256 bytes, so give its --data")
+
+    # With a prompt, --steps has another default. A run with an --out goes on to its saved end. One
+    # without only samples: it takes no step, and validates only if it is given the data.
+    if "prompt" in given and "steps" not in given:
+        defaults["steps"] = manifest["step"]
+        if "out" in given:
+            defaults["steps"] = saved.get("steps", manifest["step"])
+        elif not {"data", "eval_every"} & given.keys():
+            defaults["eval_batches"] = 0
+    return flags.from_namespace(argparse.Namespace(**defaults | given))
+
+
+def newest_manifest(folder: str | None) -> dict[str, Any] | None:
+    """Of a checkpoint, or of a run's newest. If there is none, `find_start` will say why."""
+    if folder:
+        for path in [*checkpoint.list_checkpoints(folder), Path(folder)]:
+            with suppress(checkpoint.CheckpointError):
+                return checkpoint.read_manifest(path)
+    return None

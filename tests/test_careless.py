@@ -1,0 +1,277 @@
+"""A careless command, or a hostile machine, costs train.py no work and gets one clear sentence."""
+
+import errno
+import fcntl
+import json
+import os
+import re
+import signal
+import stat
+import time
+
+import numpy as np
+import pytest
+from launch import ROOT, finish, launch, run_script, start
+from test_checkpoint import flip, small
+from test_train import TINY, losses, main, metrics, wait_for_steps
+
+import checkpoint
+import device
+import explain
+import flags
+import progress
+
+# Paths
+
+
+def test_export_replaces_only_weights_or_nothing(tmp_path):
+    text, weights = tmp_path / "notes.txt", tmp_path / "weights.pt"
+    text.write_text("my only copy " * 9)
+    weights.touch()
+    for _ in range(2):
+        assert (
+            "exported"
+            in launch(1, main, f"--steps 1 --export {weights} --out {tmp_path}/a --resume")[0]
+        )
+    os.mkfifo(tmp_path / "pipe")
+    for name, cause in [
+        ("notes.txt", "no earlier weights"),
+        ("pipe", "no earlier weights"),
+        ("a/step-00000001/state.pt", "no earlier weights"),
+        ("b", "is a folder"),
+        ("new/", "is a folder"),
+        ("b/metrics.jsonl", "the run's log"),
+        ("x" * 250, "too long"),
+        ("notes.txt/below", "cannot export"),
+    ]:
+        argv = f"--data {text} --out {tmp_path}/b --export {tmp_path}/{name}"
+        out = launch(1, main, argv)[0]
+        assert cause in out and "step 1" not in out, name
+    assert text.read_text() == "my only copy " * 9
+
+
+@pytest.mark.parametrize("flag", ["--out", "--export", "--data", "--init-from"])
+@pytest.mark.parametrize(("path", "cause"), [("", "is empty"), ("s3://bucket/run", "is a URL")])
+def test_an_empty_path_or_a_url_is_refused(flag, path, cause):
+    with pytest.raises(ValueError, match=f"{flag} .*{cause}"):
+        flags.parse([flag, path])
+
+
+def test_checkpoints_refuse_a_url():
+    with pytest.raises(checkpoint.CheckpointError, match="is a URL"):
+        checkpoint.save("gs://bucket/run", 1, *small())
+
+
+def with_folders_of_their_own(root):
+    (home := root / str(device.rank())).mkdir()
+    os.chdir(home)
+    try:
+        with pytest.raises(checkpoint.CheckpointError, match="not all ranks see"):
+            checkpoint.save("run", 1, *small())
+        return main("--out run"), os.listdir("run")
+    finally:
+        os.chdir(ROOT)
+
+
+def test_an_out_that_the_ranks_do_not_share_is_found_out(tmp_path):
+    for out, left in launch(2, with_folders_of_their_own, tmp_path):
+        assert "rank 1 has another run" in out and "step" not in out and left == []
+
+
+# Two runs, signals and a closed terminal
+
+
+def long_run(folder, **options):
+    process = start(
+        "python", "train.py", *TINY.split(), "--steps", 10**6, "--out", folder, **options
+    )
+    wait_for_steps(folder, 2, process)
+    return process
+
+
+def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
+    first = long_run(tmp_path)
+    try:
+        for out in launch(2, main, f"--steps 2 --out {tmp_path} --resume"):
+            assert "another run is using it" in out
+    finally:
+        first.kill()
+        finish(first, ok=False)
+    out = launch(2, main, f"--steps 2 --out {tmp_path} --resume")[0]
+    assert "afresh" in out and "set aside" in out and "saved" in out
+
+
+def test_a_file_system_with_no_locks_and_no_folder_sync_still_works(tmp_path, monkeypatch):
+    def fail(code):
+        raise OSError(code, os.strerror(code))
+
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            fail(errno.EINVAL)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: fail(errno.ENOLCK))
+    monkeypatch.setattr(os, "fsync", fsync)
+    with checkpoint.claim(tmp_path, report=(reports := []).append):
+        path = checkpoint.save(tmp_path, 1, *small())
+    assert checkpoint.find_latest(tmp_path) == path and "cannot lock" in reports[0]
+
+
+def test_a_closed_stdout_and_a_hangup_lose_nothing(tmp_path):
+    process = long_run(tmp_path)
+    process.stdout.close()
+    process.stdout = None
+    wait_for_steps(tmp_path, len(metrics(tmp_path)) + 2 * progress.PLAIN_EVERY, process)
+    process.send_signal(signal.SIGHUP)
+    assert "Error" not in finish(process, deadline=60)[1]
+    assert checkpoint.find_latest(tmp_path).name == f"step-{metrics(tmp_path)[-1]['step']:08d}"
+
+
+def test_slurms_warning_is_heard_and_nohup_is_respected():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with progress.stop_signals() as received:
+            assert signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL  # which would end the tests
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert received == [signal.SIGUSR1]
+
+
+def test_ctrl_c_while_torch_loads_gives_no_traceback():
+    process = start("python", "train.py")
+    while "libtorch" not in (ROOT / f"/proc/{process.pid}/maps").read_text():
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGINT)
+    assert finish(process, ok=False, deadline=30) == ("", "")
+
+
+# Checkpoints and metrics
+
+
+def test_keep_does_not_count_a_damaged_checkpoint(tmp_path):
+    paths = [checkpoint.save(tmp_path, step, *small()) for step in (1, 2, 3)]
+    flip(paths[2] / "__0_0.distcp")
+    checkpoint.save(tmp_path, 4, *small(), keep=2)
+    assert [int(name[5:]) for name in sorted(os.listdir(tmp_path))] == [2, 3, 4]
+    checkpoint.save(tmp_path, 5, *small(), keep=2)
+    assert [int(name[5:]) for name in sorted(os.listdir(tmp_path))] == [4, 5]
+
+
+def test_a_manifest_is_judged_by_its_content(tmp_path):
+    path = checkpoint.save(tmp_path, 1, *small())
+    manifest = path / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert checkpoint.load(path, *small()).step == 1
+    manifest.write_bytes(manifest.read_bytes().replace(b'"step": 1', b'"step": 2'))
+    with pytest.raises(checkpoint.CheckpointError, match="is damaged"):
+        checkpoint.load(path, *small())
+
+
+def test_metrics_have_the_validation_loss_and_what_is_cut_is_kept(tmp_path):
+    argv = f"--steps 5 --eval-every 2 --save-every 2 --out {tmp_path}"
+    printed = re.findall(r"validation  loss ([\d.]+)", launch(2, main, argv)[0])
+    rows = metrics(tmp_path)
+    logged = {
+        row["step"]: f"{row['validation_loss']:.3f}" for row in rows if len(row) > len(rows[0])
+    }
+    assert len(rows) == 5 and logged == dict(zip((2, 4, 5), printed, strict=True))
+    for number in (1, 2):
+        before = metrics(tmp_path)
+        out = launch(2, main, f"{argv} --resume {tmp_path}/step-00000002")[0]
+        aside = tmp_path / f"metrics.jsonl.cut-{number}"
+        assert f"3 later lines of metrics.jsonl, in {aside}" in out
+        assert [json.loads(line) for line in aside.read_text().splitlines()] == before[2:]
+
+
+# Using a finished run
+
+
+def bare_main(*argv):
+    return main(" ".join(map(str, argv)), tiny="")
+
+
+def test_resume_takes_the_shape_and_a_prompt_only_samples(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    launch(2, main, f"--steps 4 --save-every 2 --experts 2 --tie-embeddings --out {a}")
+    flags = ("--steps", 4, "--batch-size", 4, "--sample-tokens", 0, "--ep", 2, "--out", b)
+    out = launch(2, bare_main, "--resume", a / "step-00000002", *flags)[0]
+    assert "warning" not in out
+    np.testing.assert_allclose(losses(b), losses(a)[2:], rtol=1e-5)
+
+    before = metrics(a)
+    for where in (["--resume", a], ["--resume", "--out", a]):
+        out = launch(1, bare_main, *where, "--prompt", "Olé", "--sample-tokens", 3)[0]
+        assert "step-00000004" in out and "sample      Olé" in out
+        assert "grad norm" not in out and "warning" not in out
+    assert metrics(a) == before
+
+
+def test_a_run_on_tokens_needs_its_data_and_takes_numbers(tmp_path):
+    np.arange(300, dtype=np.uint16).tofile(file := tmp_path / "train.bin")
+    launch(1, main, f"--steps 1 --data {file} --vocab-size 300 --out {tmp_path}/a")
+    argv = ("--resume", tmp_path / "a", "--sample-tokens", 1, "--prompt")
+    assert "give its --data" in launch(1, bare_main, *argv, 7)[0]
+    assert "must be numbers" in launch(1, bare_main, *argv, "Hi", "--data", file)[0]
+    assert re.search(r"sample +299 \d+\n", launch(1, bare_main, *argv, 299, "--data", file)[0])
+
+
+def test_a_checkpoint_with_two_groups_says_why_flat_parameters_cannot_take_it(tmp_path):
+    launch(2, main, f"--steps 1 --out {tmp_path}")
+    flat = "--strategy fsdp1 --no-use-orig-params --weight-decay 0"
+    assert "needs use_orig_params" in launch(2, main, f"--resume {tmp_path} {flat}")[0]
+
+
+# Refusals
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        ("--dim 100000 --layers 100", "needs at least .* GB of cpu memory.*--recompute"),
+        ("--batch-size 16000000 --seq-len 65536", "needs at least"),
+        ("--batch-size 1000000000", "at most 16,777,216"),
+        ("--vocab-size 2000000000", "at most"),
+        ("--layers 10000000", "at most"),
+    ],
+)
+def test_absurd_sizes_are_refused_at_once(argv, cause):
+    assert re.search(f"^error: .*{cause}", launch(1, main, argv, deadline=60)[0])
+
+
+def test_a_dry_run_has_a_limit():
+    with pytest.raises(ValueError, match="at most"):
+        explain.dry_run(flags.Config(), 10**10)
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        "--init-method nowhere",
+        "--init-method tcp://127.0.0.1",
+        "--backend cpu:nope",
+        "--backend mpi",
+        "--init-method file:///no/such/folder/store",
+    ],
+)
+def test_a_bad_way_to_connect_gets_one_sentence(argv):
+    codes, out = run_script(1, ROOT / "train.py", *TINY.split(), *argv.split())
+    assert codes == [1] and "Traceback" not in out and "check --init-method, --backend" in out, out
+
+
+@pytest.mark.parametrize(
+    ("mishap", "sentence"),
+    [
+        ("torch.empty(2**50)", "ran out of memory, so lower --micro-batch-size"),
+        ("time.sleep(7 * train.device.rank())", "timed out, so .* --timeout"),
+    ],
+)
+def test_a_mishap_in_a_step_gets_one_sentence(tmp_path, mishap, sentence):
+    (tmp_path / "mishap.py").write_text(
+        "import time, torch, train\n"
+        f"train.lifecycle.seed_dropout = lambda *_: {mishap}\n"
+        "train.main()\n"
+    )
+    codes, out = run_script(2, tmp_path / "mishap.py", *TINY.split(), "--timeout", 6)
+    assert codes == [1, 1] and "Traceback" not in out and re.search(sentence, out), out
