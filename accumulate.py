@@ -10,7 +10,7 @@ ranks, so a factor of N turns their average back into the sum.
 
 A rank holds one micro-batch's activations at a time. Beside the wrapper's own traffic, a step
 sends a few numbers: the token counts, the loss and, if gradients are sharded, their norm. Reading
-those three is the only time that the host waits for a GPU, however many micro-batches there are.
+those three is all that `train_step` makes the host wait for, however many micro-batches it runs.
 
     import torch
     import torch.nn.functional as F
@@ -268,13 +268,14 @@ def _global_norm(model: nn.Module) -> float:
         groups = _shard_groups(parameter if parameter.grad is None else parameter.grad)
         if parameter in expert_groups:
             groups += (expert_groups[parameter],)
-        terms = squares.setdefault(groups, [])
+        if groups not in squares:
+            squares[groups] = [_local(parameter).new_zeros((), dtype=torch.float32)]
         if parameter.grad is not None:
-            terms.append(_sum_of_squares(parameter.grad))
+            squares[groups].append(_sum_of_squares(parameter.grad))
 
     total = torch.zeros(())
     for groups, terms in squares.items():
-        subtotal = torch.stack(terms).sum() if terms else torch.zeros(())
+        subtotal = torch.stack(terms).sum()
         for group in groups:
             subtotal = _sum_over(group, subtotal)
         total = total + subtotal

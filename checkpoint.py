@@ -255,10 +255,7 @@ def _local_state(
 
     With `blank`, the optimizer's state is new tensors to load into.
     """
-    for module in model.modules():
-        reshard = getattr(module, "reshard", None)
-        if reshard:  # FSDP2 can be left holding full weights after a forward
-            reshard()
+    _reshard(model)
     with _quiet():
         named = _optimizer_state(model, optimizer, blank)
         weights = dsd.get_model_state_dict(model)
@@ -267,6 +264,13 @@ def _local_state(
         for field, value in fields.items():
             flat[f"{name}.{field}"] = value
     return {"model": weights, "optimizer": flat, "param_groups": named["param_groups"]}
+
+
+def _reshard(model: nn.Module) -> None:
+    """After a forward, FSDP2 can be left with full weights in place of the shards."""
+    for module in model.modules():
+        if reshard := getattr(module, "reshard", None):
+            reshard()
 
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer | None, blank: bool) -> dict[str, Any]:
@@ -311,6 +315,7 @@ def _set_local_state(model: nn.Module, optimizer: Optimizer | None, state: dict[
 @contextmanager
 def _thawed(model: nn.Module, saved_state: dict[str, Any]) -> Iterator[None]:
     """torch's helpers pass over frozen parameters, but one that used to train has saved state."""
+    _reshard(model)
     with_state = {key.rpartition(".")[0] for key in saved_state}
     frozen = []
     for name, parameter in model.named_parameters():
@@ -602,6 +607,7 @@ def _sealed(manifest: dict[str, Any]) -> bytes:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """A checkpoint's step, settings and list of files. It doesn't look at those files."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -736,7 +742,8 @@ def _is_empty_or_weights(file: Path) -> bool:
         return True
     try:
         state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        return all(value.is_floating_point() for value in state.values())
+        dtypes = [tensor.dtype for tensor in state.values()]
+        return any(dtype.is_floating_point for dtype in dtypes)
     except Exception:  # it is anything else
         return False
 

@@ -20,7 +20,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -181,10 +181,16 @@ def read_jsonl(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def _is_jsonl(file: Path) -> bool:
     name = file.name.lower().removesuffix(".gz")
-    if name.endswith(".json"):  # many data sets, such as C4, call their JSONL that
-        with suppress(DataError):
-            return "text" in next(read_jsonl(file), (0, {}))[1]
-    return name.endswith((".jsonl", ".ndjson"))
+    if name.endswith((".jsonl", ".ndjson")):
+        return True
+    if name.endswith(".txt") or not file.is_file():  # a pipe can't be read twice
+        return False
+    with _open_text(file) as stream:  # JSONL goes by many names. C4, for one, calls it .json.
+        first = stream.readline(2**22)
+    try:
+        return first.startswith("{") and "text" in json.loads(first)
+    except (ValueError, RecursionError):
+        return False
 
 
 @contextmanager
@@ -314,16 +320,32 @@ def _check_bare_tokens(path: Path, head: bytes, width: int, vocab_size: int) -> 
         return
     if len(head) > 64 and not re.search(rb"[\0-\x08\x0e-\x1f]", head):
         raise DataError(f"{path} is text and not tokens, so give it a name that ends in .txt")
-    # Tokens are as varied at one position as at the next. The parts of a float, say, are not.
+    if kind := _other_numbers(head):
+        raise DataError(f"{path} holds {kind} and not tokens, {advice}")
     numbers = np.frombuffer(head, "<u2", len(head) // 2)
-    variety = [len(np.unique(numbers[first::4])) for first in range(4)]
-    if max(variety) > 1.5 * min(variety) + 32:
-        raise DataError(f"{path} holds floats or other wide numbers, and not tokens, {advice}")
     if vocab_size > 2**16 and numbers.max(initial=0) > 65_000:
         raise DataError(
             f"{path} fills 16 bits, which can't hold a vocabulary of {vocab_size}: "
             "it is not tokens, or they were cut short, so write them as uint32"
         )
+
+
+def _other_numbers(head: bytes) -> str | None:
+    """Pairs of 16-bit tokens make wild numbers, so if all look ordinary, these are not tokens."""
+
+    def read(dtype: str) -> np.ndarray:
+        numbers = np.frombuffer(head, dtype, len(head) // np.dtype(dtype).itemsize)
+        return numbers[numbers != 0]
+
+    for floats in (abs(read("<f4")), abs(read("<f8"))):
+        if len(floats) > 8 and ((floats > 1e-12) & (floats < 1e12)).all():
+            return "floats"
+    big_endian, signed = read(">u4"), read("<i4")
+    if len(big_endian) > 8 and big_endian.max() < 2**24:
+        return "big-endian numbers"
+    if len(signed) > 8 and -(2**10) < signed.min() < 0:
+        return "negative numbers"
+    return None
 
 
 def _not_text(file: Path, cause: str) -> DataError:
@@ -339,7 +361,7 @@ def _not_text(file: Path, cause: str) -> DataError:
     if kind is None and not is_16 and re.search(rb"[\x01-\x08\x0e-\x1a]", head):
         kind = "binary data"
     if kind:
-        return DataError(f"{file} is {kind} and not text, so leave it out")
+        return DataError(f"{file} is {kind} and not text, so convert it or leave it out")
     return DataError(f"{file} {cause}, {SAVE_AS}")
 
 
@@ -361,4 +383,5 @@ def _check_size(name: str, size: int) -> None:
 def _check_vocabulary(name: str, tokens: np.ndarray, vocab_size: int) -> None:
     for token in (int(tokens.min()), int(tokens.max())):
         if not 0 <= token < vocab_size:
-            raise DataError(f"{name} has the token {token}, outside a vocabulary of {vocab_size}")
+            which = f"{8 * tokens.itemsize}-bit token {token}"
+            raise DataError(f"{name} has the {which}, outside a vocabulary of {vocab_size}")

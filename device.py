@@ -81,17 +81,17 @@ def pick_device(kind: str | None = None) -> torch.device:
         raise ValueError(f"no {kind} device is available, so use {best}")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
-    if ranks_here <= count:
-        torch.accelerator.set_device_index(index)
-        return torch.device(best, index)
     shortage = f"{ranks_here} ranks need a {best} device each, and this machine has {count}"
     # With several machines, some might have enough, and the ranks would disagree about the device.
     is_one_machine = os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE")
-    if kind or not is_one_machine:
+    if ranks_here > count and is_one_machine and kind is None:
+        if index == 0:
+            print(f"{shortage}, so they run on the CPU", file=sys.stderr)
+        return torch.device("cpu")
+    if index >= count:
         raise ValueError(f"{shortage}, so start fewer ranks or use --device cpu")
-    if index == 0:
-        print(f"{shortage}, so they run on the CPU", file=sys.stderr)
-    return torch.device("cpu")
+    torch.accelerator.set_device_index(index)
+    return torch.device(best, index)
 
 
 @contextmanager
@@ -289,8 +289,9 @@ def materializer(
     Whatever the model's `__init__` did to values is lost, because a meta tensor has none. Values
     come from `init(module)`, which defaults to the module's `reset_parameters`, followed by the
     model's `_init_weights` if it has one. `init` can't tell one Linear from another, as it gets no
-    names. For that there is `adjust(name, tensor)`, which runs last and changes the full tensor in
-    place. For example, nanoGPT ends its `__init__` by shrinking its residual projections:
+    names. For that there is `adjust(name, tensor)`, which runs next and changes the full tensor in
+    place. It goes by the names of `named_parameters()`, so a tied weight has only its first. For
+    example, nanoGPT ends its `__init__` by shrinking its residual projections:
 
         def adjust(name, tensor):
             if name.endswith("c_proj.weight"):

@@ -6,6 +6,7 @@ that saved or stopped by itself would leave the others waiting in a collective.
 """
 
 import math
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -44,6 +45,7 @@ def start(job: "Job", corpus: data.Corpus) -> Iterator["Run"]:
     config = job.config
     settings = asdict(config) | asdict(job.shape)
     settings |= {"ranks": device.world_size(), "data": corpus.fingerprint, "dtype": str(job.dtype)}
+    settings["data_path"] = os.path.abspath(config.data) if config.data else None
     report.first_tokens(config, corpus)  # refuses a bad --prompt now, and not after training
     path = resuming.find_start(config)
     step = resuming.resume(job, path, corpus, settings) if path else 0
@@ -109,6 +111,10 @@ class Run:
             save(self.job, config.out, step, self.settings)
         if self.stopping:
             report.say(f"stopped     by a signal after step {step}")
+            if config.export:
+                report.say(
+                    f"warning     the run is not finished, so {config.export} is not written"
+                )
         return self.stopping
 
     def validate_if_due(self, step: int) -> None:

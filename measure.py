@@ -68,8 +68,11 @@ def compare_gradients(
     run the whole global batch. All ranks get the same answer, under the reference's names.
 
     In fp32 and without dropout, an error up to 1e-5 is rounding. Each rank compares the copy that
-    it has, and the worst one counts, so replicas that differ show. A missing gradient counts as
-    zeros, for an error of 1. A NaN gives inf.
+    it has, and the worst one counts, so replicas that differ show. A missing gradient gives 1, and
+    a NaN gives inf.
+
+    Some true gradients are zero, such as that of the bias of attention's keys, and both sides are
+    then rounding noise. So we never divide by less than 1e-3: a difference of 1e-8 always passes.
     """
     expected = _bare_parameters(reference)
     errors = {}
@@ -87,8 +90,8 @@ def compare_gradients(
 
 def _relative_error(gradient: Tensor | None, expected: Tensor | None) -> float:
     a, b = (torch.zeros(()) if t is None else t.to_dense().cpu() for t in (gradient, expected))
-    # Some true gradients are zero, such as that of the bias of attention's keys. Both sides are
-    # then rounding noise, so we never divide by less than 1e-3: a difference of 1e-8 always passes.
+    if gradient is None and b.any():
+        return 1.0
     error = (a - b).norm().item() / max(b.norm().item(), 1e-3)
     return error if math.isfinite(error) else math.inf
 

@@ -31,6 +31,7 @@ answer back. A `mesh` here is a row of ranks, such as `tp` or `ep` from parallel
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -48,7 +49,6 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from torch.utils._pytree import tree_leaves  # has no public name
 
 __all__ = ["apply_ep", "apply_tp"]
 
@@ -61,6 +61,7 @@ def apply_tp(
     plan: Mapping[str, str | ParallelStyle],
     *,
     sequence_parallel: bool = False,
+    check: bool = True,
 ) -> None:
     """Applies `plan`, which maps name patterns to torch's parallel styles or to these roles:
 
@@ -89,7 +90,8 @@ def apply_tp(
     the module's weight gradients, and waits until FSDP2 or the optimizer uses them.
 
     A weight with no role is copied to every rank, and nothing sums its gradient. That is right only
-    if it sees all the tokens and all the heads. If it doesn't, its first backward raises.
+    if it sees all the tokens and all the heads. If it doesn't, its first backward raises, unless
+    `check` is off or the whole model is under torch.compile.
 
     Two things are yours to check: that the mesh's size divides the number of attention heads, and
     that no colwise matmul is several fused into one, such as q, k and v, or gate and up.
@@ -127,7 +129,8 @@ def apply_tp(
             # With no source rank, each rank takes its shard from its own copy, and nothing is sent.
             parallelize_module(module, mesh, style, src_data_rank=None)
     _restore_parameters(model, names)
-    _watch_weights_with_no_role(model, mesh, plan, sequence_parallel)
+    if check:
+        _watch_weights_with_no_role(model, mesh, plan, sequence_parallel)
 
 
 # Expert parallelism
@@ -343,8 +346,6 @@ def _check_divides(mesh: DeviceMesh, axis: str, count: int, what: str) -> None:
 # A plan doesn't say where in forward a weight is used. A position embedding with no role is right
 # if it is added before the sequence is split, and wrong if it is added after. The gradient tells:
 # if each rank has seen only some of the tokens or heads, the ranks' gradients differ.
-# We find the end of backward through the model's output, so that must be a tensor, or tensors in
-# tuples, lists or dicts.
 
 
 def _watch_weights_with_no_role(
@@ -353,21 +354,23 @@ def _watch_weights_with_no_role(
     """Compares the ranks' gradients after each backward, until each suspect has had one."""
     suspects = _suspects(model, plan, sequence_parallel)
 
-    def check() -> None:
+    def compare() -> None:
         divided = [one for one in model.modules() if "ep_mesh" in vars(one)]  # lists of experts
         experts = {module for one in divided for module in one.modules()}
         for name, (module, attribute) in list(suspects.items()):
-            if module in experts or _is_cleared(name, getattr(module, attribute).grad, mesh):
+            if module in experts or _compare_copies(name, getattr(module, attribute).grad, mesh):
                 del suspects[name]
 
-    # A callback runs when backward ends. One that it queues runs later still, after FSDP2's own.
-    queue = torch.autograd.Variable._execution_engine.queue_callback  # has no public name
+    def when_backward_starts(_gradient: Tensor) -> None:
+        # A callback runs when backward ends. One that it queues runs later still, after FSDP2's.
+        queue = torch.autograd.Variable._execution_engine.queue_callback  # has no public name
+        queue(lambda: queue(compare))
 
-    @torch.compiler.disable
     def after_forward(_module: nn.Module, _inputs: Any, output: Any) -> None:
-        for tensor in tree_leaves(output):
-            if suspects and isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(lambda _: queue(lambda: queue(check)))
+        if not torch.compiler.is_compiling() and suspects:
+            for tensor in _tensors_in(output):
+                if tensor.requires_grad:
+                    tensor.register_hook(when_backward_starts)
 
     if suspects:
         model.register_forward_hook(after_forward)
@@ -381,7 +384,7 @@ def _suspects(
     sees_all: set[nn.Module] = set()
     for pattern, role in plan.items():
         for name, module in _match(model, pattern).items():
-            if role == "colwise":  # the heads are split within its parent
+            if role == "colwise" or isinstance(role, ColwiseParallel):  # its parent has the heads
                 exposed.update(model.get_submodule(name.rpartition(".")[0]).modules())
             elif role in ("split", "join"):
                 sees_all.update(module.modules())
@@ -394,13 +397,17 @@ def _suspects(
     return suspects
 
 
-def _is_cleared(name: str, gradient: Tensor | None, mesh: DeviceMesh) -> bool:
-    """Raises if the gradient differs between the ranks. Zeros, or no gradient, prove nothing."""
+def _compare_copies(name: str, gradient: Tensor | None, mesh: DeviceMesh) -> bool:
+    """All-gathers the ranks' gradients, and raises if they differ.
+
+    Returns whether that settles the matter for this weight. Zeros, or no gradient, prove nothing.
+    """
     if gradient is None:
         return False
     if isinstance(gradient, DTensor):  # FSDP2 has sharded the weight since
-        if torch.isin(mesh.mesh, gradient.device_mesh.mesh).sum() > 1:
-            return True  # and over the tp ranks too, as for experts, so it sums over them
+        tp_ranks_in_its_mesh = torch.isin(mesh.mesh, gradient.device_mesh.mesh).sum()
+        if tp_ranks_in_its_mesh > 1:  # as for experts, whose gradients FSDP2 sums over those ranks
+            return True
         gradient = gradient.to_local()
     if gradient.numel() == 0:
         return True
@@ -408,8 +415,18 @@ def _is_cleared(name: str, gradient: Tensor | None, mesh: DeviceMesh) -> bool:
     size = copies.norm().item()
     if (copies - copies[0]).norm() > 0.01 * size:  # far more than rounding
         raise ValueError(
-            f"the gradient of {name} differs between the tp ranks, so give its module the role "
-            '"tokenwise" or "headwise" (a bare parameter needs a small module of its own), or, if '
-            "it sees all tokens and heads, give the ranks the same input and dropout seed"
+            f"the gradient of {name} differs between the tp ranks. If it sees only some tokens or "
+            'heads, put it in a module with the role "tokenwise" or "headwise", or sum it yourself '
+            "and pass check=False. Otherwise give the ranks the same input and dropout seed."
         )
     return 0 < size < math.inf
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []

@@ -256,8 +256,10 @@ def apply_expert_fsdp(
     Sequence parallelism splits the tokens among the tp ranks instead, so there pass ranks / tp.
 
     A divide factor makes FSDP2 reduce with the op PREMUL_SUM, which some backends lack. There, use
-    `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide. In
-    bf16 we always do that, because NCCL's PREMUL_SUM then multiplies by 0 (pytorch#190745).
+    `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide. A
+    16-bit reduction always does that, as in bf16 NCCL's PREMUL_SUM can multiply by 0
+    (pytorch#190745). If each expert has just one shard, neither is needed, and a `reduce_dtype` of
+    fp16 becomes fp32.
 
     Experts whose weights are stacked make one unit. In a ModuleList, each expert is a unit.
     """
@@ -435,9 +437,10 @@ def apply_fsdp1(
             param_init_fn=functools.partial(materialize, recurse=False) if materialize else None,
         )
     if strategy == fsdp.ShardingStrategy.NO_SHARD and use_orig_params:
-        # Under no_sync it keeps 16-bit gradients on fp32 weights, and raises if a weight is tied.
+        # Under no_sync, FSDP1 leaves 16-bit gradients on fp32 weights. It gets round torch's check
+        # that the dtypes match, except for a tied weight, which raises. So we turn the check off.
         for parameter in wrapped.parameters():
-            parameter.grad_dtype = None  # allows any
+            parameter.grad_dtype = None
     return wrapped
 
 

@@ -40,9 +40,10 @@ def progress_log(
     A resumed run starts after step `done`. Later lines first move to a file of their own, so that
     no step appears twice and none is lost.
     """
+    keep_until = done if done < steps else math.inf  # a run with no step to take repeats none
     has_bar = is_main and sys.stdout.isatty()
     with (
-        _open_after(file, done) if file and is_main else nullcontext() as log,
+        _open_after(file, keep_until) if file and is_main else nullcontext() as log,
         tqdm(initial=done, total=steps, disable=not has_bar, file=sys.stdout, unit="step") as bar,
     ):
 
@@ -78,7 +79,7 @@ def _as_line(row: Mapping[str, float | None]) -> bytes:
 
 
 @contextmanager
-def _open_after(file: str | Path, step: int) -> Iterator[BinaryIO]:
+def _open_after(file: str | Path, step: float) -> Iterator[BinaryIO]:
     """Opens the file for appending, after setting aside whatever follows the line of `step`."""
     with open(file, "a+b") as log:
         log.seek(0)

@@ -65,7 +65,8 @@ def describe(job: "Job", corpus: data.Corpus) -> None:
     if config.sync == "last" and state["gradients"] < 4 * job.parameter_count:
         say("            and, by --grad-sync last, full gradients until the last micro-batch")
     files = f", {corpus.files:,} files" if corpus.files > 1 else ""
-    say(f"data        {corpus.name}{files}, {len(corpus.train):,} tokens to train on")
+    tokens = "tokens" if corpus.is_text else f"tokens of {8 * corpus.train.itemsize} bits"
+    say(f"data        {corpus.name}{files}, {len(corpus.train):,} {tokens} to train on")
 
 
 def axes(*meshes: DeviceMesh | None) -> str:
@@ -158,6 +159,8 @@ def sample(job: "Job", corpus: data.Corpus) -> str:
             padded = window + [0] * (length - len(window))  # a length that the tp ranks can split
             logits, _ = job.forward(torch.tensor([padded], device=job.device))
             probs = (logits[0, len(window) - 1].float().cpu() / temperature).softmax(-1)
+            if probs.isnan().any():  # the last update has blown the weights up
+                break
             tokens.append(int(torch.multinomial(probs, 1, generator=generator)))
     if not corpus.is_text:
         return " ".join(map(str, tokens))

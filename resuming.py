@@ -47,7 +47,7 @@ def resume(job: "Job", path: Path, corpus: data.Corpus, settings: Mapping[str, A
     if job.loss_scale and saved_scale:
         job.loss_scale = accumulate.LossScale(**saved_scale)
     say(f"resumed     {path}")
-    if loaded.step == config.steps:  # there is nothing to train, and so nothing to warn of
+    if config.prompt and loaded.step == config.steps:  # it will only sample
         return loaded.step
 
     # Where today's flags differ from the checkpoint's, the flags win, and we warn.
@@ -72,6 +72,8 @@ def find_start(config: flags.Config) -> Path | None:
             say(f"starting    afresh, as {config.out} has no checkpoint")
         return latest
     path = Path(config.resume) if config.resume else None
+    if path and path.is_file():
+        raise Refusal(f"{path} is a file, so name a checkpoint's folder, or use --init-from")
     if path and checkpoint.list_checkpoints(path):  # a run's folder
         path = checkpoint.find_latest(path, report=say)
     if not config.out:
@@ -90,26 +92,35 @@ def find_start(config: flags.Config) -> Path | None:
 
 
 def parse_flags(argv: Sequence[str] | None) -> flags.Config:
-    """Like `flags.parse`, but with --resume, the checkpoint has the defaults for the model."""
+    """Like `flags.parse`, but under --resume the checkpoint supplies some of the defaults."""
     given = vars(flags.parse_given(argv))
     manifest = newest_manifest(given["resume"] or given.get("out")) if "resume" in given else None
-    if manifest is None:
-        return flags.from_namespace(argparse.Namespace(**given))
-    saved = manifest["settings"]
+    if manifest:
+        given.pop("init_from", None)  # the checkpoint's weights would replace those
+        given = saved_defaults(manifest["settings"], manifest["step"], given) | given
+    return flags.from_namespace(argparse.Namespace(**given))
+
+
+def saved_defaults(saved: dict[str, Any], step: int, given: dict[str, Any]) -> dict[str, Any]:
     shape = [one.name for one in fields(ModelConfig) if one.name != "dropout"]
     defaults = {name: saved[name] for name in shape if name in saved}
-    if defaults.get("vocab_size", 256) != 256 and not {"data", "vocab_size"} & given.keys():
-        raise ValueError("the checkpoint's vocabulary is not the 256 bytes, so give its --data")
 
-    # With a prompt, --steps has another default. A run with an --out goes on to its saved end. One
-    # without only samples: it takes no step, and validates only if it is given the data.
-    if "prompt" in given and "steps" not in given:
-        defaults["steps"] = manifest["step"]
-        if "out" in given:
-            defaults["steps"] = saved.get("steps", manifest["step"])
-        elif not {"data", "eval_every"} & given.keys():
-            defaults["eval_batches"] = 0
-    return flags.from_namespace(argparse.Namespace(**defaults | given))
+    # A prompt asks for a sample. A run with an --out first goes on to its saved end.
+    if "prompt" in given:
+        defaults["steps"] = saved.get("steps", step) if "out" in given else step
+    only_samples = "prompt" in given and given.get("steps", defaults["steps"]) == step
+    if only_samples and "eval_every" not in given:
+        defaults["eval_batches"] = 0
+
+    # The data, so that a forgotten --data can't train the model on the built-in text. To sample
+    # from a model of bytes, we can do without it.
+    is_bytes = saved.get("vocab_size", 256) == 256
+    source = saved.get("data_path")
+    if source and (Path(source).exists() or not (only_samples and is_bytes)):
+        defaults["data"] = source
+    elif not is_bytes and "data_path" not in saved and not {"data", "vocab_size"} & given.keys():
+        raise ValueError("the checkpoint's vocabulary is not the 256 bytes, so give its --data")
+    return defaults
 
 
 def newest_manifest(folder: str | None) -> dict[str, Any] | None:

@@ -24,6 +24,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import data
 
+ROW = """A chat row is {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant",
+"content": "Hello!"}]}. Only the assistant's tokens are trained on."""
 IGNORE = -100
 Example = tuple[Tensor, Tensor]  # tokens, and the same with IGNORE for all but the assistant's
 

@@ -2,8 +2,9 @@
 
     torchrun --nproc-per-node 2 scripts/finetune_hf.py --out runs/tuned --data chat.jsonl --check
 
-No rank holds the whole model while it loads or trains: the model is sharded on the meta device,
-and each rank copies its own rows out of the memory-mapped weights. Rank 0 gathers it at the end.
+No rank holds the whole model while it trains: the model is sharded on the meta device, and each
+rank copies its own rows out of the memory-mapped weights. Rank 0 gathers it at the end, and loads a
+plain copy for --check. Weights that transformers must convert cost more, and the run then says so.
 """
 
 import argparse
@@ -55,10 +56,12 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
     scale = accumulate.LossScale() if args.dtype == "float16" else None
 
-    done = 0
+    done, settings = 0, {key: vars(args)[key] for key in ("data", "batch_size", "seq_len", "lr")}
     if latest:
         loaded = checkpoint.load(latest, model, optimizer)
         done, optimizer.param_groups[0]["lr"] = loaded.step, args.lr
+        if loaded.settings != settings:
+            say(f"warning: the run had {loaded.settings}, and now has {settings}")
         if scale and loaded.extra:
             scale = accumulate.LossScale(**loaded.extra)
     if args.resume:
@@ -83,7 +86,9 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
             say(f"plain transformers  loss {plain_loss(folder, batch, where):.6f}")
         if step % args.save_every == 0 or step == args.steps:
             extra = dataclasses.asdict(scale) if scale else None
-            checkpoint.save(args.out, step, model, optimizer, keep=1, extra=extra)
+            checkpoint.save(
+                args.out, step, model, optimizer, keep=1, settings=settings, extra=extra
+            )
 
     weights = checkpoint.gather_state(model)["model"]
     if device.is_main():
@@ -153,7 +158,9 @@ def say(text: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        epilog=chat.ROW, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--data", help="text, or a .jsonl of `messages` rows; None is Python's own help text")
@@ -165,9 +172,14 @@ def main() -> None:
     add("--lr", type=float, default=5e-5, help="learning rate")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="to compute")
     add("--device", choices=("cpu", "cuda", "npu"), help="None is the best there is")
-    add("--save-every", type=int, default=100, help="steps between checkpoints")
+    add(
+        "--save-every",
+        type=int,
+        default=100,
+        help="steps between checkpoints; the last is saved too",
+    )
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
-    add("--check", action="store_true", help="also print a whole, plain model's first loss")
+    add("--check", action="store_true", help="in step 1, also print a plain model's loss")
     args = parser.parse_args()
     if min(args.batch_size, args.seq_len, args.save_every) < 1:
         parser.error("--batch-size, --seq-len and --save-every must be at least 1")

@@ -214,8 +214,8 @@ def test_with_too_few_devices_one_machine_uses_its_cpu():
     assert on_devices(2, pick, None, short) == [("cpu", notice), ("cpu", "")]
     assert on_devices(2, pick, None, short | {"STANDIN_DEVICES": "2"})[1] == ("npu:1", "")
     for kind, environment in [("npu", short), (None, short | {"WORLD_SIZE": "4"})]:
-        for outcome, message in on_devices(2, pick, kind, environment):
-            assert outcome == "refused" and "--device cpu" in message
+        outcome, message = on_devices(2, pick, kind, environment)[1]
+        assert outcome == "refused" and "--device cpu" in message
 
 
 # Ascend's attention

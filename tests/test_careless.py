@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 from launch import ROOT, finish, launch, run_script, start
-from test_checkpoint import flip, small
+from test_checkpoint import flip, reseal, small
 from test_train import TINY, losses, main, metrics, wait_for_steps
 
 import checkpoint
@@ -208,13 +208,27 @@ def test_resume_takes_the_shape_and_a_prompt_only_samples(tmp_path):
     assert metrics(a) == before
 
 
-def test_a_run_on_tokens_needs_its_data_and_takes_numbers(tmp_path):
+def test_resume_takes_the_data_and_a_run_on_tokens_takes_numbers(tmp_path):
     np.arange(300, dtype=np.uint16).tofile(file := tmp_path / "train.bin")
     launch(1, main, f"--steps 1 --data {file} --vocab-size 300 --out {tmp_path}/a")
-    argv = ("--resume", tmp_path / "a", "--sample-tokens", 1, "--prompt")
-    assert "give its --data" in launch(1, bare_main, *argv, 7)[0]
-    assert "must be numbers" in launch(1, bare_main, *argv, "Hi", "--data", file)[0]
-    assert re.search(r"sample +299 \d+\n", launch(1, bare_main, *argv, 299, "--data", file)[0])
+    argv = ("--resume", tmp_path / "a", "--sample-tokens", 1)
+    out = launch(1, bare_main, *argv, "--steps", 2)[0]
+    assert "train.bin, 285 tokens of 16 bits" in out and "data was" not in out
+    assert "must be numbers" in launch(1, bare_main, *argv, "--prompt", "Hi")[0]
+    assert re.search(r"sample +299 \d+\n", launch(1, bare_main, *argv, "--prompt", 299)[0])
+
+    reseal(tmp_path / "a" / "step-00000001", settings={"vocab_size": 300})  # as older code wrote it
+    assert "give its --data" in launch(1, bare_main, *argv)[0]
+
+
+def test_a_model_of_text_samples_without_its_data(tmp_path):
+    (file := tmp_path / "a.txt").write_text("some words " * 9)
+    launch(1, main, f"--steps 2 --save-every 1 --data {file} --out {tmp_path}/a")
+    file.unlink()
+    assert "cannot read" in launch(1, bare_main, "--resume", tmp_path / "a")[0]
+    older = ("--resume", tmp_path / "a" / "step-00000001", "--steps", 1, "--out", tmp_path / "a")
+    assert "sample      Hi" in launch(1, bare_main, *older, "--prompt", "Hi")[0]
+    assert len(metrics(tmp_path / "a")) == 2
 
 
 def test_a_checkpoint_with_two_groups_says_why_flat_parameters_cannot_take_it(tmp_path):

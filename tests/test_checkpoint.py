@@ -111,7 +111,7 @@ def test_other_layouts_checkpoints_load_bit_for_bit(saved_in, index):
 def resume_after_freezing(folder, strategy, sharded):
     def frozen(job):
         for name, parameter in job.model.named_parameters():
-            parameter.requires_grad_("layers.0" not in name)
+            parameter.requires_grad_("layers.0" not in name and not name.startswith("norm"))
         return job
 
     unbroken = build(f"--strategy {strategy}")
@@ -119,6 +119,7 @@ def resume_after_freezing(folder, strategy, sharded):
     saved = advance(frozen(unbroken), 2)
     path = checkpoint.save(folder, 2, unbroken.model, unbroken.optimizer, sharded=sharded)
     resumed = frozen(build(f"--strategy {strategy}"))
+    advance(resumed)  # a forward, which leaves the root unsharded
     checkpoint.load(path, resumed.model, resumed.optimizer)
     loaded = checkpoint.gather_state(resumed.model, resumed.optimizer)
     return (loaded, saved), (advance(resumed, 3), advance(unbroken, 3))

@@ -122,6 +122,13 @@ def test_every_form_of_bin_gives_its_tokens(tmp_path, vocab_size):
             assert np.array_equal(everything(load_corpus(path, 8, declared)), tokens), dtype
 
 
+def test_padded_rows_and_records_are_still_16_bit_tokens(tmp_path):
+    records = np.random.default_rng(0).integers([2, 50000, 300, 5], size=(500, 4))
+    for index, tokens in enumerate([records, np.pad(records, [(0, 0), (0, 124)])]):
+        path = write(tmp_path / f"{index}.bin", tokens.astype("<u2").tobytes())
+        assert np.array_equal(everything(load_corpus(path, 8, 50257)), tokens.flatten())
+
+
 WIDE = np.random.default_rng(0).integers(128256, size=4000)
 
 
@@ -149,7 +156,9 @@ def test_other_binary_content_is_refused(tmp_path, content, vocab_size):
         load_corpus(write(tmp_path / "a.bin", content), 8, vocab_size)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.JSONL.gz", "a.json.gz", "a.ndjson", "a.txt.gz"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.JSONL.gz", "a.json.gz", "a.ndjson", "a.jl", "a.txt.gz"]
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_jsonl_and_gzip_give_the_text(tmp_path, name, encoding):
     texts = ["línea\n😀", "", "a\u2028b", "the end"]

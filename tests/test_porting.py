@@ -67,16 +67,7 @@ def test_the_check_catches(tmp_path, mistake):
     assert codes == [1, 1] and float(re.search(r"worst error is (\S+),", out)[1]) > 0.1
 
 
-def test_the_meta_model_starts_like_the_ordinary_one(tmp_path):
-    write_files(tmp_path)
-    (tmp_path / "compare.py").write_text(
-        "import torch, gpt, wiring\n"
-        "torch.manual_seed(0)\n"
-        "model, materialize = wiring.on_meta(torch.device('cpu'))\n"
-        "materialize(model)\n"
-        "for name, weight in gpt.GPT().named_parameters():\n"
-        "    if weight.ndim == 2:\n"
-        "        assert 0.85 < model.get_parameter(name).std() / weight.std() < 1.15, name\n"
-    )
-    codes, out = run_script(1, tmp_path / "compare.py")
-    assert codes == [0], out
+def test_the_check_catches_a_lost_initialisation(tmp_path):
+    write_files(tmp_path, (", adjust=adjust", ""))
+    codes, out = run_script(1, tmp_path / "check.py")
+    assert codes == [1] and "attn_proj.weight starts with another size" in out, out

@@ -1,6 +1,7 @@
 """parallel.py and model_parallel.py on models other than ours."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from launch import CPU, assert_same, gradients_seen, launch, run_script
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor.parallel import ColwiseParallel
 
 import accumulate
 import checkpoint
@@ -187,6 +189,32 @@ def test_a_weight_with_no_role_is_right_or_refused(fsdp):
     for where, name in [("block", "layers.0.gain"), ("root", "gain")]:
         for message in launch(4, with_a_gain, where, fsdp):
             assert f"gradient of {name} differs" in message
+
+
+@dataclasses.dataclass
+class Output:
+    y: torch.Tensor
+
+
+def with_a_norm_of_the_heads(check, compiled=False):
+    torch.manual_seed(0)
+    heads = [nn.Unflatten(-1, (-1, 2)), nn.LayerNorm(2), nn.Flatten(-2)]
+    model = nn.Sequential(nn.Linear(4, 8), *heads, nn.Linear(8, 4))
+    model.register_forward_hook(lambda _, __, y: Output(y))
+    plan = {"0": ColwiseParallel(), "4": "rowwise"}
+    model_parallel.apply_tp(model, parallel.build_meshes("cpu", tp=2).tp, plan, check=check)
+    run = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+    try:
+        run(torch.ones(3, 4)).y.square().sum().backward()
+    except ValueError:
+        return "refused"
+    return "ran"
+
+
+def test_the_check_of_a_plan_sees_torchs_styles_and_can_be_turned_off():
+    assert launch(2, with_a_norm_of_the_heads, True) == ["refused"] * 2
+    assert launch(2, with_a_norm_of_the_heads, False) == ["ran"] * 2
+    assert launch(2, with_a_norm_of_the_heads, True, True) == ["ran"] * 2  # and breaks no graph
 
 
 class ListOfExperts(nn.Module):
