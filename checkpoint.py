@@ -159,7 +159,7 @@ def load(
     # 1. Make a state dict that is sharded as this job needs it. It tells DCP what to read.
     saved: dict[str, Any] = {}
     _on_all(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
-    if optimizer is None:
+    if optimizer is None:  # we take the weights alone
         saved["optimizer"] = {}
     with _thawed(model, saved["optimizer"]):
         state = _local_state(model, optimizer, blank=True)
@@ -692,10 +692,12 @@ def claim(folder: str | Path, report: Callable[[str], Any] = warnings.warn) -> I
         raise CheckpointError(f"rank {is_seen.index(False)} has another {folder}, {_SHARE_IT}")
 
     # The lock belongs to the open file, so it ends with the process, however that ends.
-    with ExitStack() as held:
-        _on_main(
-            context, lambda: _lock(held.enter_context(open(Path(folder, ".lock"), "a")), report)
-        )
+    with ExitStack() as open_files:
+
+        def lock() -> None:
+            _lock(open_files.enter_context(open(Path(folder, ".lock"), "a")), report)
+
+        _on_main(context, lock)
         yield
 
 

@@ -69,7 +69,8 @@ def add_to_row(file: str | Path, step: int, key: str, value: float) -> None:
         row = json.loads(lines[-1]) if lines else {}
         if row.get("step") == step and key not in row:
             log.seek(-len(lines[-1]), os.SEEK_END)
-            log.write(_as_line(row | {key: value}))  # it is longer, so it covers the old line
+            log.write(_as_line(row | {key: value}))  # over the old line, so a kill can't lose it
+            log.truncate()
 
 
 def _as_line(row: Mapping[str, float | None]) -> bytes:
@@ -102,9 +103,8 @@ def _set_aside(file: Path, lines: bytes) -> None:
     names = (file.with_name(f"{file.name}.cut-{number}") for number in itertools.count(1))
     aside = next(name for name in names if not name.exists())
     aside.write_bytes(lines)
-    print(
-        f"set aside   {len(lines.splitlines())} later lines of {file.name}, in {aside}", flush=True
-    )
+    count = len(lines.splitlines())
+    print(f"set aside   {count} later lines of {file.name}, in {aside}", flush=True)
 
 
 # Stopping well
