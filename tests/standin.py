@@ -133,6 +133,7 @@ def _device_module():
     npu.Stream = npu.Event = npu.current_stream = npu.default_stream = _Idle
     npu.stream = npu.device = contextlib.nullcontext
     npu.is_available = npu.is_initialized = npu.is_bf16_supported = lambda: True
+    npu._lazy_init = _nothing  # without it, torch 2.11 takes the device as unused, and never waits
     npu._is_in_bad_fork = lambda: False
     npu.device_count = lambda: int(os.environ.get("STANDIN_DEVICES", 8))
     npu.current_device = torch.accelerator.current_device_index
