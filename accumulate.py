@@ -77,9 +77,7 @@ def accumulate_gradients(
     tokens, count = _count_over_ranks(micro_batches, group, ignore_index)
     if tokens == 0:
         return 0.0, 0
-    # A rank that is short of data must still join every collective, so it runs masked rows.
-    masked = _masked(micro_batches[0], ignore_index)
-    micro_batches = list(micro_batches) + [masked] * (count - len(micro_batches))
+    micro_batches = _add_masked_micro_batches(micro_batches, count, micro_batches[0], ignore_index)
 
     losses = []
     for index, micro in enumerate(micro_batches):
@@ -341,14 +339,18 @@ def split_batch(
         return {key: value[first:end] for key, value in batch.items()}
 
     mine = [take(first, min(first + size, stop)) for first in range(start, stop, size)]
-    mine += [_masked(take(0, 1), ignore_index)] * (math.ceil(most_rows / size) - len(mine))
+    mine = _add_masked_micro_batches(mine, math.ceil(most_rows / size), take(0, 1), ignore_index)
     if same_size:
         mine = [_add_masked_rows(micro, size, ignore_index) for micro in mine]
     return mine
 
 
-def _masked(micro: Batch, ignore_index: int) -> Batch:
-    return {**micro, "labels": torch.full_like(micro["labels"], ignore_index)}
+def _add_masked_micro_batches(
+    given: Sequence[Batch], count: int, like: Batch, ignore_index: int
+) -> list[Batch]:
+    """A rank that is short of data must still join every collective, so it runs masked rows."""
+    masked = {**like, "labels": torch.full_like(like["labels"], ignore_index)}
+    return list(given) + [masked] * (count - len(given))
 
 
 def _add_masked_rows(micro: Batch, size: int, ignore_index: int) -> Batch:

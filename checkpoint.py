@@ -418,13 +418,14 @@ def _gather(state: dict[str, Any]) -> dict[str, Any]:
             kept[key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
     gathered: dict[str, Any] = {part: {} for part in parts}
     for (part, name), owner in owners.items():
-        box = [kept.pop((part, name), None)]
-        if rank == owner and owner != 0:
-            dist.send_object_list(box, dst=0)
-        if rank == 0:
-            if owner != 0:
-                dist.recv_object_list(box, src=owner)
+        if rank == 0 and owner == 0:
+            gathered[part][name] = kept[part, name]
+        elif rank == 0:
+            box = [None]
+            dist.recv_object_list(box, src=owner)
             gathered[part][name] = box[0]
+        elif rank == owner:
+            dist.send_object_list([kept.pop((part, name))], dst=0)
     return gathered
 
 
@@ -627,8 +628,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def _check_unsharded(extra: Any) -> None:
     """Only rank 0's `extra` is stored, so every rank would get back rank 0's shard."""
-    if isinstance(extra, Mapping | list | tuple):
-        for item in extra.values() if isinstance(extra, Mapping) else extra:
+    if isinstance(extra, Mapping):
+        extra = list(extra.values())
+    if isinstance(extra, list | tuple):
+        for item in extra:
             _check_unsharded(item)
     is_spread = isinstance(extra, DTensor) and extra.device_mesh.size() > 1
     if is_spread and not all(placement.is_replicate() for placement in extra.placements):

@@ -426,17 +426,17 @@ def _aliases(model: nn.Module) -> dict[str, list[str]]:
 def _check_names(
     model: nn.Module, weights: Mapping[str, Tensor], strict: bool, report: Callable[[str], Any]
 ) -> None:
-    aliases, tensors = _aliases(model), model.state_dict()
+    aliases = _aliases(model)
     extra = sorted(set(weights) - set(aliases))
-    missing = []
-    for name, names in aliases.items():
-        needs_values = getattr(tensors[name], "is_meta", False)
-        if needs_values and not any(alias in weights for alias in names):
-            missing.append(name)
     if strict and extra:
         raise ValueError(f"the weights have {extra[0]}, which the model lacks")
     if strict or not is_main():
         return
+    missing = []
+    for name, tensor in model.state_dict().items():
+        needs_values = getattr(tensor, "is_meta", False)
+        if needs_values and not any(alias in weights for alias in aliases[name]):
+            missing.append(name)
     if extra:
         report(f"ignoring what the model lacks: {', '.join(extra)}")
     if missing:

@@ -375,6 +375,12 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
         raise ValueError(f"a dry run takes at most {MAX_DRY_RUN_RANKS:,} --ranks, so use plan")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
+        rounds, _ = refusals.micro_batches(config)
+        if rounds > MAX_DRY_RUN_MICRO_BATCHES:
+            raise ValueError(
+                f"a dry run takes at most {MAX_DRY_RUN_MICRO_BATCHES:,} micro-batches, "
+                f"not {rounds:,}, so lower --batch-size"
+            )
         return step_on_fake_tensors(config)
     finally:
         dist.destroy_process_group()
@@ -385,14 +391,7 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
     job = train.build_job(config, torch.device("cpu"), materialize=lambda model: None)
-    sequences = math.ceil(config.batch_size / job.meshes.batch_group.size())  # on the busiest rank
-    size = min(config.micro_batch_size or sequences, sequences)
-    rounds = math.ceil(sequences / size)
-    if rounds > MAX_DRY_RUN_MICRO_BATCHES:
-        raise ValueError(
-            f"a dry run takes at most {MAX_DRY_RUN_MICRO_BATCHES:,} micro-batches, "
-            f"not {rounds:,}, so lower --batch-size"
-        )
+    rounds, size = refusals.micro_batches(config)
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:
         choices //= config.tp

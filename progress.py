@@ -1,4 +1,4 @@
-"""The progress bar, the metrics file, and signals that ask a run to stop.
+"""The progress bar, the metrics file, signals that ask a run to stop, and a stdout that may close.
 
 Only one rank should print and write, or N bars would fight over the terminal. This file sends
 nothing between ranks. The caller says which rank prints, and has the ranks agree before stopping.

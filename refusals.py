@@ -96,8 +96,8 @@ def check_layout(config: flags.Config, shape: ModelConfig, where: torch.device) 
     check_degrees(config, shape)
     # A CUDA graph reuses the memory of its outputs, so a gradient can't live into the next forward.
     uses_graphs = config.compile_mode in ("reduce-overhead", "max-autotune")
-    rows = rows_on_a_rank(config)
-    if where.type == "cuda" and uses_graphs and (config.micro_batch_size or rows) < rows:
+    count, _ = micro_batches(config)
+    if where.type == "cuda" and uses_graphs and count > 1:
         raise ValueError(
             f"--compile-mode {config.compile_mode} uses CUDA graphs, which can't accumulate "
             "gradients, so drop --micro-batch-size or use max-autotune-no-cudagraphs"
@@ -120,8 +120,11 @@ def check_degrees(config: flags.Config, shape: ModelConfig) -> None:
             raise ValueError(f"--tp {config.tp} does not divide {count} {what}, so try --tp {most}")
 
 
-def rows_on_a_rank(config: flags.Config) -> int:
-    return math.ceil(config.batch_size * config.tp / device.world_size())
+def micro_batches(config: flags.Config) -> tuple[int, int]:
+    """How many micro-batches the busiest rank runs in a step, and the sequences in a full one."""
+    sequences = math.ceil(config.batch_size * config.tp / device.world_size())
+    size = min(config.micro_batch_size or sequences, sequences)
+    return math.ceil(sequences / size), size
 
 
 # Jobs that plainly can't fit
@@ -137,8 +140,8 @@ def check_memory(config: flags.Config, shape: ModelConfig, where: torch.device) 
     state = weights + 12 * count // state_shards  # with the gradients and Adam's two moments
 
     # At the end of a forward: each block's input, the logits in 16 bits and their log-softmax.
-    rows = rows_on_a_rank(config)
-    tokens = min(config.micro_batch_size or rows, rows) * config.seq_len
+    _, sequences = micro_batches(config)
+    tokens = sequences * config.seq_len
     for_a_token = 2 * config.layers * config.dim // config.tp + 6 * shape.vocab_size
     batch = 16 * config.batch_size * config.seq_len  # every rank makes all inputs and labels
 

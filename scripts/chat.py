@@ -23,10 +23,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import data
+from accumulate import IGNORE
 
 ROW = """A chat row is {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant",
 "content": "Hello!"}]}. Only the assistant's tokens are trained on."""
-IGNORE = -100
 Example = tuple[Tensor, Tensor]  # tokens, and the same with IGNORE for all but the assistant's
 
 

@@ -33,6 +33,7 @@ import data
 import device
 import parallel
 import refusals
+from report import say
 
 
 def finetune(args: argparse.Namespace, where: torch.device) -> None:
@@ -150,11 +151,6 @@ def plain_loss(folder: Path, batch: dict[str, Tensor], where: torch.device) -> f
     # transformers wants each label in line with its token, and shifts them itself.
     tokens, labels = F.pad(batch["inputs"], (0, 1)), F.pad(batch["labels"], (1, 0))
     return plain(tokens, labels=labels).loss.item()
-
-
-def say(text: str) -> None:
-    if device.is_main():
-        print(text, flush=True)
 
 
 def main() -> None:
