@@ -31,8 +31,7 @@ def test_a_file_copied_alone_runs_the_example_in_its_docstring(tmp_path, name):
     first = next(i for i, line in enumerate(lines) if line.startswith(("    import", "    from")))
     example = textwrap.dedent("\n".join(x for x in lines[first:] if x[:1] in ("", " ")))
     shutil.copy(ROOT / f"{name}.py", tmp_path)
-    pause = "\nimport time; time.sleep(0.2)"  # for the reason that device.process_group gives
-    (tmp_path / "example.py").write_text(example + pause)
+    (tmp_path / "example.py").write_text(example)
     launcher = ("torchrun", "--nproc-per-node", 2) if "process_group" in example else ("python",)
     run(*launcher, "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
 
@@ -41,7 +40,7 @@ def pip(*args):
     subprocess.run([sys.executable, "-m", "pip", "-q", *map(str, args)], check=True, timeout=300)
 
 
-def test_the_wheel_adds_one_name_and_trains(tmp_path):
+def test_the_wheel_has_every_module_but_no_test_and_trains(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for path in (
@@ -51,8 +50,8 @@ def test_the_wheel_adds_one_name_and_trains(tmp_path):
         shutil.copy(path, source)
     pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
-    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert {top for top in tops if not top.endswith(".dist-info")} == {"shardbook"}
+    files = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert files == {f"shardbook/{name}.py" for name in MODULES - {"test_parallel"}}
 
     pip("install", "--no-deps", "--target", site, wheel)
     (tmp_path / "model.py").write_text("raise ImportError('this is the user\\'s own model.py')")
