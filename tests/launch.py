@@ -24,6 +24,7 @@ import parallel
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU = torch.device("cpu")
+DEADLINE = 300  # seconds; it is there to end a hang, so it allows for a machine that is very busy
 
 # Importing torch takes seconds. A fork server does it once, so a launch takes a fraction of one.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -43,7 +44,7 @@ POOLS = {}  # idle workers, by world size and kind of device
 STORES = tempfile.TemporaryDirectory()
 
 
-def launch(ranks, function, *args, deadline=120, accelerator=False):
+def launch(ranks, function, *args, deadline=DEADLINE, accelerator=False):
     """Runs `function(*args)` on `ranks` processes joined by gloo. Returns each rank's result.
 
     With `accelerator`, each has a device of standin.py, and they are joined by its backend.
@@ -105,7 +106,7 @@ def _serve(rank, ranks, store, pipe, accelerator):
     where = device.pick_device("npu" if accelerator else "cpu")
     # Every gloo group has a thread that polls, so they must not pile up from test to test.
     parallel.build_meshes = functools.cache(parallel.build_meshes)
-    with device.process_group(where, init_method=store.as_uri(), timeout=60):
+    with device.process_group(where, init_method=store.as_uri(), timeout=DEADLINE):
         while True:
             wait([pipe])
             torch.manual_seed(1000 + rank)  # nothing may count on the ranks having the same seed
@@ -120,7 +121,7 @@ def _serve(rank, ranks, store, pipe, accelerator):
             pipe.send_bytes(reply.getvalue())
 
 
-def run_script(ranks, path, *argv, cwd=ROOT, deadline=60):
+def run_script(ranks, path, *argv, cwd=ROOT, deadline=DEADLINE):
     """Runs a script on fresh ranks, as torchrun would but in a tenth of the time.
 
     Returns the ranks' exit codes, and all that they printed.
@@ -177,7 +178,7 @@ def start(*command, cwd=ROOT, env=None, stdout=subprocess.PIPE):
     )
 
 
-def finish(process, *, ok=True, deadline=240):
+def finish(process, *, ok=True, deadline=DEADLINE):
     """Waits for a process from `start`, and returns its (stdout, stderr)."""
     try:
         out, err = process.communicate(timeout=deadline)

@@ -117,12 +117,16 @@ def test_a_file_system_with_no_locks_and_no_folder_sync_still_works(tmp_path, mo
 
 
 def test_a_closed_stdout_and_a_hangup_lose_nothing(tmp_path):
-    process = long_run(tmp_path)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
+    try:
+        process = long_run(tmp_path)
+    finally:
+        signal.signal(signal.SIGHUP, before)
     process.stdout.close()
     process.stdout = None
     wait_for_steps(tmp_path, len(metrics(tmp_path)) + 2 * progress.PLAIN_EVERY, process)
     process.send_signal(signal.SIGHUP)
-    assert "Error" not in finish(process, deadline=60)[1]
+    assert "Error" not in finish(process)[1]
     assert checkpoint.find_latest(tmp_path).name == f"step-{metrics(tmp_path)[-1]['step']:08d}"
 
 
@@ -144,7 +148,7 @@ def test_ctrl_c_while_torch_loads_gives_no_traceback():
         assert process.poll() is None
         time.sleep(0.01)
     process.send_signal(signal.SIGINT)
-    assert finish(process, ok=False, deadline=30) == ("", "")
+    assert finish(process, ok=False) == ("", "")
 
 
 # Checkpoints and metrics
@@ -251,7 +255,7 @@ def test_a_checkpoint_with_two_groups_says_why_flat_parameters_cannot_take_it(tm
     ],
 )
 def test_absurd_sizes_are_refused_at_once(argv, cause):
-    assert re.search(f"^error: .*{cause}", launch(1, main, argv, deadline=60)[0])
+    assert re.search(f"^error: .*{cause}", launch(1, main, argv)[0])
 
 
 def test_a_dry_run_has_a_limit():
@@ -278,14 +282,20 @@ def test_a_bad_way_to_connect_gets_one_sentence(argv):
     ("mishap", "sentence"),
     [
         ("torch.empty(2**50)", "ran out of memory, so lower --micro-batch-size"),
-        ("time.sleep(7 * train.device.rank())", "timed out, so .* --timeout"),
+        ("rank_1_is_stuck()", "timed out, so .* --timeout"),
     ],
 )
 def test_a_mishap_in_a_step_gets_one_sentence(tmp_path, mishap, sentence):
     (tmp_path / "mishap.py").write_text(
-        "import time, torch, train\n"
+        "import os, time, torch, train\n"
+        "def rank_1_is_stuck():\n"
+        "    while train.device.rank() == 1 and not os.path.exists(__file__ + '.ended'):\n"
+        "        time.sleep(0.05)\n"
         f"train.lifecycle.seed_dropout = lambda *_: {mishap}\n"
-        "train.main()\n"
+        "try:\n"
+        "    train.main()\n"
+        "finally:\n"
+        "    open(__file__ + '.ended', 'w').close()\n"
     )
     codes, out = run_script(2, tmp_path / "mishap.py", *TINY.split(), "--timeout", 6)
     assert codes == [1, 1] and "Traceback" not in out and re.search(sentence, out), out

@@ -55,7 +55,7 @@ def every_form():
 
 
 def test_the_patch_handles_every_form_and_can_be_undone():
-    assert launch(2, every_form, deadline=60) == [True, True]
+    assert launch(2, every_form) == [True, True]
 
 
 def unpatched_step():

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from launch import CPU, finish, launch, run, start
+from launch import CPU, DEADLINE, finish, launch, run, start
 from torch.distributed.run import get_args_parser
 
 import data
@@ -49,7 +49,7 @@ def losses(folder):
 
 
 def wait_for_steps(folder, count, process):
-    end, log = time.monotonic() + 120, Path(folder, "metrics.jsonl")
+    end, log = time.monotonic() + DEADLINE, Path(folder, "metrics.jsonl")
     while not log.exists() or log.read_text().count("\n") < count:
         assert process.poll() is None, process.communicate()
         if time.monotonic() > end:
@@ -307,7 +307,7 @@ def test_a_signal_saves_the_step_and_stops(tmp_path, how):
         process.send_signal(signal.SIGINT)
     else:
         os.kill(workers_of(process)[-1], signal.SIGTERM)
-    out, _ = finish(process, ok=how.startswith("SIGTERM"), deadline=60)
+    out, _ = finish(process, ok=how.startswith("SIGTERM"))
     last = metrics(tmp_path)[-1]["step"]
     assert f"after step {last}" in out
     assert [path.name for path in tmp_path.glob("step-*")] == [f"step-{last:08d}"]

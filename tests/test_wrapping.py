@@ -271,7 +271,7 @@ def behind_a_frozen_layer():
 
 
 def test_a_list_of_experts_behind_frozen_layers():
-    for errors in launch(2, behind_a_frozen_layer, deadline=30):
+    for errors in launch(2, behind_a_frozen_layer):
         assert len(errors) == 18 and max(errors.values()) < 1e-5
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from launch import assert_same, launch
+from launch import DEADLINE, assert_same, launch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
@@ -239,5 +239,5 @@ def compare(stage, seeds):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_odd_models_in_odd_loops(stage, ranks):
     seeds = range(ranks * 10_000, ranks * 10_000 + SEEDS)
-    first, *others = launch(ranks, compare, stage, seeds, deadline=60 + 2 * SEEDS)
+    first, *others = launch(ranks, compare, stage, seeds, deadline=DEADLINE + 2 * SEEDS)
     assert all(first) and all(other == first for other in others)
