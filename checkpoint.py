@@ -1,9 +1,9 @@
 """Checkpoints that load in any layout, and that survive a kill at any moment.
 
-A layout is the way that a model is spread over ranks. Here is how a checkpoint from one layout is
-resharded for another. Each tensor is stored under its name in the bare, unwrapped model.
-Each rank writes the shards that it holds, and an index says where each lies in the full tensor. On
-loading, a rank reads whichever parts of those files overlap the shards that it holds now:
+A layout is the way that a model is spread over ranks. A checkpoint doesn't depend on it, because
+each tensor is stored under its name in the bare, unwrapped model. Each rank writes the shards that
+it holds, and an index says where each lies in the full tensor. On loading, a rank reads whichever
+parts of those files overlap the shards that it holds now:
 
     rows of head.weight    0  1  2  3  4  5
     saved by 2 ranks      [file 0 ][file 1 ]
@@ -155,26 +155,25 @@ def load(
     manifest = _verify(path)
     _check_settings(path, manifest, require or {})
     context = _load_context(path, manifest)
-
-    # 1. Make a state dict that is sharded as this job needs it. It tells DCP what to read.
     saved: dict[str, Any] = {}
     _on_all(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
-    if optimizer is None:  # we take the weights alone
+    if optimizer is None:
         saved["optimizer"] = {}
-    with _thawed(model, saved["optimizer"]):
-        state = _local_state(model, optimizer, blank=True)
-    _check_fit(saved, state, context)
-    rank, _ = _rank_and_size()
-    state["param_groups"] = _on_all(context, lambda: _restored_groups(saved, state))[rank]
 
-    # 2. Fill it in. Each rank reads those parts of the files that overlap its own shards.
-    for_dcp = {part: _fill_from(saved[part], state[part]) for part in ("model", "optimizer")}
-    if manifest["sharded"]:
-        with _dcp_errors(context):
-            dcp.load(for_dcp, storage_reader=_SafeReader(path))
+    with _unfrozen(model, saved["optimizer"]):
+        # 1. Make a state dict that is sharded as this job needs it. It tells DCP what to read.
+        state = _local_state(model, optimizer, to_load_into=True)
+        _check_fit(saved, state, context)
+        rank, _ = _rank_and_size()
+        state["param_groups"] = _on_all(context, lambda: _restored_groups(saved, state))[rank]
 
-    # 3. Hand it to the model and the optimizer.
-    with _thawed(model, saved["optimizer"]):
+        # 2. Fill it in. Each rank reads those parts of the files that overlap its own shards.
+        for_dcp = {part: _fill_from(saved[part], state[part]) for part in ("model", "optimizer")}
+        if manifest["sharded"]:
+            with _dcp_errors(context):
+                dcp.load(for_dcp, storage_reader=_SafeReader(path))
+
+        # 3. Hand it to the model and the optimizer.
         _set_local_state(model, optimizer, state)
     return Loaded(manifest["step"], manifest["settings"], saved["extra"])
 
@@ -233,31 +232,19 @@ def gather_state(model: nn.Module, optimizer: Optimizer | None = None) -> dict[s
     return _gather(_local_state(model, optimizer))
 
 
-def check_writable(folder: str | Path) -> None:
-    """Makes `folder`, and fails now if a save there would fail for want of access."""
-    _check_not_url(folder)
-
-    def probe() -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(b"probe")
-
-    _on_all(f"cannot write to {folder}", probe)
-
-
-# The state of a job, under the bare model's names. All the later sections are about safety.
+# This rank's state, under the bare model's names
 
 
 def _local_state(
-    model: nn.Module, optimizer: Optimizer | None, blank: bool = False
+    model: nn.Module, optimizer: Optimizer | None, to_load_into: bool = False
 ) -> dict[str, Any]:
     """This rank's shards, from torch's helpers, which know the names and shards of each wrapper.
 
-    With `blank`, the optimizer's state is new tensors to load into.
+    With `to_load_into`, each parameter that trains has optimizer state, even before any step.
     """
     _reshard(model)
     with _quiet():
-        named = _optimizer_state(model, optimizer, blank)
+        named = _optimizer_state(model, optimizer, to_load_into)
         weights = dsd.get_model_state_dict(model)
     flat = {}  # with keys like "head.weight.exp_avg"
     for name, fields in named["state"].items():
@@ -273,24 +260,30 @@ def _reshard(model: nn.Module) -> None:
             reshard()
 
 
-def _optimizer_state(model: nn.Module, optimizer: Optimizer | None, blank: bool) -> dict[str, Any]:
+def _optimizer_state(model: nn.Module, optimizer: Optimizer | None, to_load_into: bool) -> Any:
     if optimizer is None:
         return {"state": {}, "param_groups": []}
-    if optimizer.state and not blank:
-        return dsd.get_optimizer_state_dict(model, optimizer)
-    # Asked for the state of an optimizer that has none, torch makes some, by a step at learning
-    # rate 0. Loading needs just such tensors. But they must not stay in the optimizer, or Adam's
-    # count of steps would be off by one, and they must not go into a checkpoint.
-    if blank:
-        optimizer.zero_grad()  # torch won't take that step while there are gradients
+    if to_load_into:
+        optimizer.zero_grad()  # torch makes no new state while there are gradients
+        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        has_state = [bool(optimizer.state.get(one)) for one in parameters if one.requires_grad]
+        if not all(_on_all("cannot load", lambda: all(has_state))):
+            return _new_optimizer_state(model, optimizer)
+    elif not optimizer.state:  # we want just its groups
+        return _new_optimizer_state(model, optimizer) | {"state": {}}
+    return dsd.get_optimizer_state_dict(model, optimizer)
+
+
+def _new_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """Asked for the state of an optimizer that has none, torch makes some, by a step at rate 0.
+
+    That state must not stay in the optimizer, or Adam's count of steps would be off by one.
+    """
     real, optimizer.state = optimizer.state, defaultdict(dict)
     try:
-        named = dsd.get_optimizer_state_dict(model, optimizer)
+        return dsd.get_optimizer_state_dict(model, optimizer)
     finally:
         optimizer.state = real
-    if not blank:
-        named["state"] = {}
-    return named
 
 
 def _set_local_state(model: nn.Module, optimizer: Optimizer | None, state: dict[str, Any]) -> None:
@@ -312,26 +305,12 @@ def _set_local_state(model: nn.Module, optimizer: Optimizer | None, state: dict[
         dsd.set_model_state_dict(model, state["model"])
 
 
-@contextmanager
-def _thawed(model: nn.Module, saved_state: dict[str, Any]) -> Iterator[None]:
-    """torch's helpers pass over frozen parameters, but one that used to train has saved state."""
-    _reshard(model)
-    with_state = {key.rpartition(".")[0] for key in saved_state}
-    frozen = []
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad and dsd._get_fqns(model, name) & with_state:  # bare names
-            parameter.requires_grad_(True)
-            frozen.append(parameter)
-    try:
-        yield
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-
-
 def _pop_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
     keys = [key for key, value in values.items() if isinstance(value, Tensor)]
     return {key: values.pop(key) for key in keys}
+
+
+# Loading: from what was saved to this rank's shards
 
 
 def _read_state(path: Path, sharded: bool) -> dict[str, Any]:
@@ -364,7 +343,7 @@ def _fill_from(saved: dict[str, Any], targets: dict[str, Any]) -> dict[str, Tens
 
 
 def _copy_own_shard(target: Tensor, full: Tensor) -> None:
-    """Cuts `full` where it lies, so that only the shard goes to the device."""
+    """Slices `full` where it lies, so that only the shard goes to the device."""
     if isinstance(target, DTensor):
         mesh, placements = target.device_mesh, target.placements
         sizes, starts = compute_local_shape_and_global_offset(target.shape, mesh, placements)
@@ -390,6 +369,26 @@ def _restored_groups(saved: dict[str, Any], state: dict[str, Any]) -> list[dict[
                 )
         groups.append(group | settings[0] if names else group)
     return groups
+
+
+@contextmanager
+def _unfrozen(model: nn.Module, saved_state: dict[str, Any]) -> Iterator[None]:
+    """torch's helpers pass over frozen parameters, but one that used to train has saved state."""
+    _reshard(model)
+    with_state = {key.rpartition(".")[0] for key in saved_state}
+    frozen = []
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and dsd._get_fqns(model, name) & with_state:  # bare names
+            parameter.requires_grad_(True)
+            frozen.append(parameter)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+# Gathering full tensors on rank 0
 
 
 def _gather(state: dict[str, Any]) -> dict[str, Any]:
@@ -452,6 +451,8 @@ def _full_tensor(shard: Any) -> Tensor:
     return shard.full_tensor()
 
 
+# From here on, all is about safety.
+#
 # Surviving a kill: write under a hidden name, sync to the disk, and rename
 
 
@@ -683,6 +684,18 @@ def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> No
 # Checking the places that a run will write to, before it has anything to lose
 
 
+def check_writable(folder: str | Path) -> None:
+    """Makes `folder`, and fails now if a save there would fail for want of access."""
+    _check_not_url(folder)
+
+    def probe() -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(b"probe")
+
+    _on_all(f"cannot write to {folder}", probe)
+
+
 @contextmanager
 def claim(folder: str | Path, report: Callable[[str], Any] = warnings.warn) -> Iterator[None]:
     """Makes `folder`, checks that all ranks share it, and keeps other runs out until the end."""
@@ -867,4 +880,5 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def _is_main() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    rank, _ = _rank_and_size()
+    return rank == 0

@@ -37,7 +37,6 @@ def resume(job: "Job", path: Path, corpus: data.Corpus, settings: Mapping[str, A
         # DDP rebuilds its buckets after its first backward, which changes how its sums round. To
         # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
         job.step(1, corpus.batch(1, config.batch_size, config.seed))
-        job.optimizer.state.clear()  # or it would be held beside the state that is loaded
     must_match = asdict(job.shape)
     del must_match["seq_len"], must_match["dropout"]  # no weight depends on these
     loaded = checkpoint.load(path, job.model, job.optimizer, require=must_match)

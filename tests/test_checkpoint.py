@@ -18,6 +18,7 @@ import checkpoint
 import data
 import device
 import flags
+import parallel
 import train
 from checkpoint import CheckpointError
 from model import ModelConfig, Transformer
@@ -179,6 +180,45 @@ def test_loading_restores_everything_from_any_state(tmp_path, sharded, saved_ste
     assert torch.equal(loaded.extra["rng"], extra["rng"])
     assert_identical(checkpoint.gather_state(*target), checkpoint.gather_state(*source))
     assert all(parameter.grad is None for parameter in target[0].parameters())
+
+
+class EagerSGD(torch.optim.Optimizer):
+    """Makes its state when it is built, and never in a step, as Adagrad does in torch 2.11."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["total"] = torch.zeros_like(parameter)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= self.param_groups[0]["lr"] * self.state[parameter]["total"]
+            self.state[parameter]["total"] += parameter.grad
+
+
+def resume_with(kind, folder):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4))
+        parallel.apply_fsdp2(model, parallel.build_meshes("cpu").data)
+        return model, kind(model.parameters(), lr=0.1)
+
+    def step(model, optimizer):
+        model(torch.ones(3)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return checkpoint.gather_state(model, optimizer)
+
+    unbroken, resumed = build(), build()
+    step(*unbroken)
+    checkpoint.load(checkpoint.save(folder, 1, *unbroken), *resumed)
+    return step(*resumed), step(*unbroken)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, EagerSGD])
+def test_an_optimizer_that_makes_its_state_at_once_resumes(tmp_path, kind):
+    assert_identical(*launch(2, resume_with, kind, tmp_path)[0])
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(tmp_path):
