@@ -110,7 +110,7 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
     have just the reduce-scatter. Every mode gives the same gradient.
     """
     _check_sync(model, sync, is_last)
-    # We recognise each wrapper by its methods, so that this file needs to import none of them.
+    # We recognize each wrapper by its methods, so that this file needs to import none of them.
     if hasattr(model, "set_requires_all_reduce"):  # FSDP2, with or without replicas
         reduce_scatter = is_last or sync != "last"
         all_reduce = is_last or sync == "every"

@@ -34,8 +34,6 @@ MAX_TEXT_BYTES = 2**30  # every rank holds the text in memory, whereas token fil
 MAX_SCANNED_TOKENS = 2**28  # checked at the start; the rest are checked as batches draw them
 VALIDATION_SHARE = 0.05  # held out from the end
 TOKEN_SUFFIXES = (".npy", ".bin")
-LLM_C_WIDTHS = {20240520: 2, 20240801: 4}  # bytes in a token, by the header's first number
-GZIP = b"\x1f\x8b"
 
 
 class DataError(ValueError):
@@ -94,24 +92,19 @@ def load_corpus(path: str | Path | None, seq_len: int, vocab_size: int | None = 
     except OSError as error:
         raise DataError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
-    if len(tokens) == 0:
-        raise DataError(f"{name} is empty")
-    window = seq_len + 1
-    if len(tokens) < 2 * window:
-        raise DataError(
-            f"{name} is too short: it has {len(tokens)} tokens, and sequences of {seq_len} need "
-            f"{2 * window}, to train on one and validate on another"
-        )
+    _check_length(name, len(tokens), seq_len)
     scanned = np.ascontiguousarray(tokens if is_text else tokens[:MAX_SCANNED_TOKENS])
     _check_vocabulary(name, scanned, vocab_size)
     fingerprint = f"{len(tokens)} tokens, crc32 {zlib.crc32(scanned.data):08x}"
-    split = len(tokens) - max(window, int(len(tokens) * VALIDATION_SHARE))
+    split = len(tokens) - max(seq_len + 1, int(len(tokens) * VALIDATION_SHARE))
     train, validation = tokens[:split], tokens[split:]
     return Corpus(name, train, validation, seq_len, vocab_size, is_text, fingerprint, len(files))
 
 
-# Reading text
+# Reading text. From here on, all is about the forms that a file can have.
 
+GZIP = b"\x1f\x8b"  # how such a file begins
+UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 LEFT_BY_THE_SYSTEM = re.compile(
     r"\..*|(eh)?thumbs\.db|desktop\.ini|__macosx|icon\r|lost\+found|\$recycle\.bin"
     r"|system volume information|.*:zone\.identifier",
@@ -202,7 +195,7 @@ def _open_text(file: Path) -> Iterator[io.TextIOWrapper]:
             head = raw.peek(4)
             if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
                 raise DataError(f"{file} has the encoding UTF-32, {SAVE_AS}")
-            is_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            is_16 = head.startswith(UTF_16)
             yield io.TextIOWrapper(raw, "utf-16" if is_16 else "utf-8-sig")
         except UnicodeDecodeError as error:
             cause = f"is not in the encoding {'UTF-16' if is_16 else 'UTF-8'}"
@@ -242,6 +235,8 @@ def _identity(path: Path) -> Any:
 
 
 # Reading tokens
+
+LLM_C_WIDTHS = {20240520: 2, 20240801: 4}  # bytes in a token, by the header's first number
 
 
 def _map_tokens(path: Path, vocab_size: int) -> np.ndarray:
@@ -356,9 +351,8 @@ def _not_text(file: Path, cause: str) -> DataError:
             head = on_disk.read(1024)
     if head.startswith(GZIP):
         return DataError(f"{file} {cause} once unzipped, so unzip it and see whether it is text")
-    is_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     kind = _kind_of(head)
-    if kind is None and not is_16 and re.search(rb"[\x01-\x08\x0e-\x1a]", head):
+    if kind is None and not head.startswith(UTF_16) and re.search(rb"[\x01-\x08\x0e-\x1a]", head):
         kind = "binary data"
     if kind:
         return DataError(f"{file} is {kind} and not text, so convert it or leave it out")
@@ -377,6 +371,16 @@ def _check_size(name: str, size: int) -> None:
         raise DataError(
             f"{name} is over the limit of {MAX_TEXT_BYTES:,} bytes of text (1 GiB), "
             "so turn it into a .npy or .bin file of tokens"
+        )
+
+
+def _check_length(name: str, count: int, seq_len: int) -> None:
+    if count == 0:
+        raise DataError(f"{name} is empty")
+    if count < (needed := 2 * (seq_len + 1)):
+        raise DataError(
+            f"{name} is too short: it has {count} tokens, and sequences of {seq_len} need "
+            f"{needed}, to train on one and validate on another"
         )
 
 

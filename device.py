@@ -4,7 +4,7 @@ A job is N copies of one script, called ranks. torchrun tells each its number, `
 it a device, and `process_group` connects it to the others. The later sections stand alone:
 
 - `patch_premul_sum` supplies a reduction that FSDP2 can need, and that gloo and older HCCL lack.
-- `materializer` initialises a model that is too large to build on any one device.
+- `materializer` initializes a model that is too large to build on any one device.
 - `to_device`, `timer` and `memory_report` do small chores on any kind of device.
 
     import torch
@@ -79,17 +79,9 @@ def pick_device(kind: str | None = None) -> torch.device:
         return torch.device("cpu")
     if kind not in (None, best):
         raise ValueError(f"no {kind} device is available, so use {best}")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
-    shortage = f"{ranks_here} ranks need a {best} device each, and this machine has {count}"
-    # With several machines, some might have enough, and the ranks would disagree about the device.
-    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE")
-    if ranks_here > count and is_one_machine and kind is None:
-        if index == 0:
-            print(f"{shortage}, so they run on the CPU", file=sys.stderr)
+    index = int(os.environ.get("LOCAL_RANK", 0))  # this rank's number on its own machine
+    if _must_use_the_cpu(best, index, is_allowed=kind is None):
         return torch.device("cpu")
-    if index >= count:
-        raise ValueError(f"{shortage}, so start fewer ranks or use --device cpu")
     torch.accelerator.set_device_index(index)
     return torch.device(best, index)
 
@@ -113,11 +105,7 @@ def process_group(
         yield
         return
     backend = backend or dist.get_default_backend_for_device(device)
-    if ":" not in backend and not dist.is_backend_available(backend):
-        raise ValueError(f"this build of torch has no backend {backend}, so leave the choice to it")
-    file = (init_method or "").removeprefix("file://").partition("?")[0]
-    if sys.platform != "win32" and file.startswith("/") and not Path(file).parent.is_dir():
-        raise ValueError(f"there is no folder for {init_method}")  # torch would wait for one
+    _check_connection(backend, init_method)
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     limit = timedelta(seconds=timeout)
     store: dist.Store  # a small key-value server, through which the ranks find one another
@@ -128,6 +116,7 @@ def process_group(
     else:
         store = dist.HashStore()  # in memory, for one rank
     dist.init_process_group(backend, store=store, rank=me, world_size=size, timeout=limit)
+
     # No `finally`: the other ranks may be waiting in a collective, and a shutdown would wait for
     # them. A rank that fails must just exit, and torchrun then ends the rest.
     yield
@@ -136,6 +125,9 @@ def process_group(
     # gloo's threads may still need Python, to release the last collective's tensors. If Python has
     # begun to exit by then, the process aborts. So we give them a moment.
     time.sleep(0.2)
+
+
+# Small collectives, which also work with no process group
 
 
 def rank() -> int:
@@ -261,10 +253,10 @@ def _scale_then_sum(collective: Callable[..., Any], argument: str) -> Callable[.
     return patched
 
 
-# Materialising: from the meta device to real tensors
+# Materializing: from the meta device to real tensors
 #
 # On the meta device, tensors have shapes but no memory, so a model of any size can be built and
-# sharded there. Each rank then needs memory and values for its own shards. It can't initialise the
+# sharded there. Each rank then needs memory and values for its own shards. It can't initialize the
 # shards directly: with one seed, every rank would draw the same numbers for its different rows. So
 # every rank draws each full tensor, one module at a time, and keeps its shard. Nothing is sent.
 
@@ -301,13 +293,13 @@ def materializer(
 
     If `weights` is given, the values come from there instead, apart from buffers that state dicts
     leave out. It is a state dict of full tensors, which may be memory-mapped or lazy. With
-    `strict=False`, what it lacks is initialised, and what the model lacks is ignored. On rank 0,
+    `strict=False`, what it lacks is initialized, and what the model lacks is ignored. On rank 0,
     `report` is called with the names of both. A wrong shape is always an error.
     """
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
     if weights is not None:
         _check_names(model, weights, strict, report)
-    draw = _initialiser(model, seed, init, adjust)
+    draw = _initializer(model, seed, init, adjust)
     full_tensor = _full_tensors(model, weights or {}, draw, strict=strict and weights is not None)
 
     @torch.no_grad()
@@ -355,7 +347,7 @@ def _full_tensors(
     return full_tensor
 
 
-def _initialiser(
+def _initializer(
     model: nn.Module,
     seed: int,
     init: Callable[[nn.Module], None] | None,
@@ -391,15 +383,15 @@ def _initialiser(
     def draw(name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")
         value = draw_module(path)[attribute]
-        # We filled the tensor with NaN before initialising it. If any NaN remains, nothing
-        # initialised it. Integers have no NaN, so we draw them again over another fill and compare.
+        # We filled the tensor with NaN before initializing it. If any NaN remains, nothing
+        # initialized it. Integers have no NaN, so we draw them again over another fill and compare.
         if value.is_floating_point():
             unset = value.isnan()
         else:
             unset = value != draw_module(path, integer_fill=1)[attribute]
         if unset.any():
             raise ValueError(
-                f"nothing initialises {name}, so set it in reset_parameters or `adjust`"
+                f"nothing initializes {name}, so set it in reset_parameters or `adjust`"
             )
         return value
 
@@ -440,7 +432,7 @@ def _check_names(
     if extra:
         report(f"ignoring what the model lacks: {', '.join(extra)}")
     if missing:
-        report(f"initialising what the weights lack: {', '.join(missing)}")
+        report(f"initializing what the weights lack: {', '.join(missing)}")
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -448,7 +440,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _copy_own_shard(target: Tensor, full: Tensor) -> None:
-    """Cuts `full` where it lies, so that only the shard goes to the device."""
+    """Slices `full` where it lies, so that only the shard goes to the device."""
     if isinstance(target, DTensor):
         mesh, placements = target.device_mesh, target.placements
         sizes, starts = compute_local_shape_and_global_offset(target.shape, mesh, placements)
@@ -544,7 +536,31 @@ def memory_report(device: torch.device) -> Memory:
     return Memory(resident, resident, peak, peak)
 
 
-# Surviving a restart by torchrun
+# Guards for the start of a job
+
+
+def _must_use_the_cpu(kind: str, index: int, is_allowed: bool) -> bool:
+    """Whether the ranks outnumber the devices. If they do and can't use the CPU, this raises."""
+    count = torch.accelerator.device_count()
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    shortage = f"{ranks_here} ranks need a {kind} device each, and this machine has {count}"
+    # With several machines, some might have enough, and the ranks would disagree about the device.
+    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE")
+    if ranks_here > count and is_one_machine and is_allowed:
+        if index == 0:
+            print(f"{shortage}, so they run on the CPU", file=sys.stderr)
+        return True
+    if index >= count:
+        raise ValueError(f"{shortage}, so start fewer ranks or use --device cpu")
+    return False
+
+
+def _check_connection(backend: str, init_method: str | None) -> None:
+    if ":" not in backend and not dist.is_backend_available(backend):
+        raise ValueError(f"this build of torch has no backend {backend}, so leave the choice to it")
+    file = (init_method or "").removeprefix("file://").partition("?")[0]
+    if sys.platform != "win32" and file.startswith("/") and not Path(file).parent.is_dir():
+        raise ValueError(f"there is no folder for {init_method}")  # torch would wait for one
 
 
 def _fresh_namespace(store: dist.Store, me: int, size: int, timeout: float) -> dist.Store:

@@ -97,7 +97,7 @@ def _relative_error(gradient: Tensor | None, expected: Tensor | None) -> float:
 
 
 def _full_gradients(model: nn.Module, group: dist.ProcessGroup | None) -> dict[str, Tensor | None]:
-    """This rank's idea of each full gradient. Shards are all-gathered, and copies are not mixed."""
+    """Each full gradient. Shards are all-gathered, but of replicated copies we take our own."""
     if FullyShardedDataParallel.fsdp_modules(model):
         return _full_gradients_of_fsdp1(model)
     gradients = {name: p.grad for name, p in _bare_parameters(model).items()}

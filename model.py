@@ -279,4 +279,7 @@ TP_PLAN_MLP = {  # added for a dense model
     "layers.*.mlp.up": "colwise",
     "layers.*.mlp.down": "rowwise",
 }
-TP_PLAN_MOE = {"layers.*.mlp.router": "tokenwise", "layers.*.mlp.balance": "join"}  # or for experts
+TP_PLAN_MOE = {  # added for a mixture of experts
+    "layers.*.mlp.router": "tokenwise",
+    "layers.*.mlp.balance": "join",
+}

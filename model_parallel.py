@@ -285,7 +285,7 @@ def _run_at_owner(expert: nn.Module, owner: int, group: dist.ProcessGroup) -> No
     expert.forward = forward_at_owner
 
 
-# Machinery and checks of the arguments
+# Machinery, and guards for the arguments
 
 
 def _match(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
@@ -309,7 +309,7 @@ def _names_of_parameters(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def _restore_parameters(model: nn.Module, names: dict[Tensor, list[str]]) -> None:
-    """A style makes new parameters, which unties them and may thaw them. This undoes both."""
+    """A style makes new parameters, which unties them and may unfreeze them. This undoes both."""
     for old, (first, *others) in names.items():
         shared = model.get_parameter(first).requires_grad_(old.requires_grad)
         for name in others:

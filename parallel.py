@@ -73,7 +73,100 @@ __all__ = [
 # those. None means the members of the model's ModuleList. `find_blocks` has the details.
 Choice = type[nn.Module] | str | Sequence[type[nn.Module] | str] | None
 
-# The mesh
+# DDP and FSDP2
+
+
+def apply_ddp(
+    model: nn.Module,
+    group: dist.ProcessGroup | None = None,
+    *,
+    find_unused: bool = False,
+    sync_buffers: bool = False,
+) -> DistributedDataParallel:
+    """Wraps a model that is already on its device.
+
+    `find_unused` lets a forward leave some parameters out, at the cost of searching its graph.
+    `sync_buffers` copies rank 0's buffers (BatchNorm's statistics, say) before each forward.
+    """
+    buffers: dict[str, Any] = {"forward_sync_buffers": sync_buffers}
+    if "forward_sync_buffers" not in inspect.signature(DistributedDataParallel).parameters:
+        buffers = {"broadcast_buffers": sync_buffers}  # its name in torch 2.11
+    return DistributedDataParallel(
+        model,
+        process_group=group,
+        find_unused_parameters=find_unused,
+        gradient_as_bucket_view=True,  # .grad lives in the bucket, which saves a copy of them all
+        **buffers,
+    )
+
+
+def apply_fsdp2(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    *,
+    blocks: Choice = None,
+    reshard_after_forward: bool = True,
+    dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype = torch.float32,
+    offload: bool = False,
+) -> None:
+    """Shards each weight by rows, in place, over the ranks of `mesh`.
+
+    A mesh is a grid of ranks, such as `build_meshes("cpu").data`. With replicas, this is HSDP.
+
+    Each weight becomes a DTensor: a shard that knows the shape of the full tensor, and which ranks
+    hold the rest. Build the optimizer afterwards, and it keeps state for the shards alone.
+
+    To reshard is to free a unit's full weights. Without `reshard_after_forward`, they stay until
+    backward: more memory, and one all-gather fewer. Weights are all-gathered and used in `dtype`,
+    and gradients are reduced in `reduce_dtype`. With `offload`, the shards and the optimizer step
+    are on the CPU.
+
+    Ranks must start with equal weights, and their forwards must use the same set of parameters.
+    """
+    options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
+    for block in _find_units(model, blocks):
+        fully_shard(block, reshard_after_forward=reshard_after_forward, **options)
+    # The root takes whatever is left. It stays unsharded after forward, as backward starts with it.
+    fully_shard(model, **options)
+
+
+def _fsdp2_options(
+    mesh: DeviceMesh, dtype: torch.dtype | None, reduce_dtype: torch.dtype, offload: bool
+) -> dict[str, Any]:
+    options: dict[str, Any] = {"mesh": mesh}
+    options["mp_policy"] = fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype)
+    if offload:  # pinned memory needs an accelerator
+        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+    return options
+
+
+def apply_prefetch(
+    model: nn.Module, *, forward: int = 1, backward: int = 1, blocks: Choice = None
+) -> None:
+    """Has each FSDP2 block start the all-gathers of the next blocks, to overlap with its own work.
+
+    `forward` and `backward` say how many blocks ahead. 0 leaves FSDP2's default. In backward, that
+    is one unit ahead. In forward it is none, though on a GPU the CPU queues work early, which has
+    much the same effect.
+    """
+    if not isinstance(model, FSDPModule):
+        raise ValueError("explicit prefetch needs FSDP2, so call apply_fsdp2 first")
+
+    def units_in(modules: Sequence[nn.Module]) -> list[FSDPModule]:  # a block, and its experts
+        return [unit for one in modules for unit in one.modules() if isinstance(unit, FSDPModule)]
+
+    found: list[Any] = find_blocks(model, blocks)
+    if forward:
+        for i, module in enumerate([model, *found]):  # the root runs first, so found[i] is next
+            module.set_modules_to_forward_prefetch(units_in(found[i : i + forward]))
+    if backward:
+        found.reverse()
+        for i, module in enumerate([model, *found]):
+            module.set_modules_to_backward_prefetch(units_in(found[i : i + backward]))
+
+
+# The mesh, which makes FSDP into HSDP
 
 
 @dataclass(frozen=True)
@@ -133,172 +226,6 @@ def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 
         expert_data = experts[*outer, "expert_shard"]
         ep_mesh = experts["ep"] if ep > 1 else None
     return Meshes(data, batch_group, tp_mesh, expert_data, ep_mesh)
-
-
-# DDP, FSDP2 and HSDP
-
-
-def apply_ddp(
-    model: nn.Module,
-    group: dist.ProcessGroup | None = None,
-    *,
-    find_unused: bool = False,
-    sync_buffers: bool = False,
-) -> DistributedDataParallel:
-    """Wraps a model that is already on its device.
-
-    `find_unused` lets a forward leave some parameters out, at the cost of searching its graph.
-    `sync_buffers` copies rank 0's buffers (BatchNorm's statistics, say) before each forward.
-    """
-    buffers: dict[str, Any] = {"forward_sync_buffers": sync_buffers}
-    if "forward_sync_buffers" not in inspect.signature(DistributedDataParallel).parameters:
-        buffers = {"broadcast_buffers": sync_buffers}  # its name in torch 2.11
-    return DistributedDataParallel(
-        model,
-        process_group=group,
-        find_unused_parameters=find_unused,
-        gradient_as_bucket_view=True,  # .grad lives in the bucket, which saves a copy of them all
-        **buffers,
-    )
-
-
-def apply_fsdp2(
-    model: nn.Module,
-    mesh: DeviceMesh,
-    *,
-    blocks: Choice = None,
-    reshard_after_forward: bool = True,
-    dtype: torch.dtype | None = None,
-    reduce_dtype: torch.dtype = torch.float32,
-    offload: bool = False,
-) -> None:
-    """Shards each weight by rows, in place. A mesh with a replicas axis makes it HSDP.
-
-    Each weight becomes a DTensor: a shard that knows the shape of the full tensor, and which ranks
-    hold the rest. Build the optimizer afterwards, and it keeps state for the shards alone.
-
-    To reshard is to free a unit's full weights. Without `reshard_after_forward`, they stay until
-    backward: more memory, and one all-gather fewer. Weights are all-gathered and used in `dtype`,
-    and gradients are reduced in `reduce_dtype`. With `offload`, the shards and the optimizer step
-    are on the CPU.
-
-    Ranks must start with equal weights, and their forwards must use the same set of parameters.
-    """
-    options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
-    for block in _find_units(model, blocks):
-        fully_shard(block, reshard_after_forward=reshard_after_forward, **options)
-    # The root takes whatever is left. It stays unsharded after forward, as backward starts with it.
-    fully_shard(model, **options)
-
-
-def _fsdp2_options(
-    mesh: DeviceMesh, dtype: torch.dtype | None, reduce_dtype: torch.dtype, offload: bool
-) -> dict[str, Any]:
-    options: dict[str, Any] = {"mesh": mesh}
-    options["mp_policy"] = fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype)
-    if offload:  # pinned memory needs an accelerator
-        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
-    return options
-
-
-def apply_prefetch(
-    model: nn.Module, *, forward: int = 1, backward: int = 1, blocks: Choice = None
-) -> None:
-    """Has each FSDP2 block start the all-gathers of the next blocks, to overlap with its own work.
-
-    `forward` and `backward` say how many blocks ahead. 0 leaves FSDP2's default. In backward, that
-    is one unit ahead. In forward it is none, though on a GPU the CPU queues work early, which has
-    much the same effect.
-    """
-    if not isinstance(model, FSDPModule):
-        raise ValueError("explicit prefetch needs FSDP2, so call apply_fsdp2 first")
-
-    def units_in(modules: Sequence[nn.Module]) -> list[FSDPModule]:  # a block, and its experts
-        return [unit for one in modules for unit in one.modules() if isinstance(unit, FSDPModule)]
-
-    found: list[Any] = find_blocks(model, blocks)
-    if forward:
-        for i, module in enumerate([model, *found]):  # the root runs first, so found[i] is next
-            module.set_modules_to_forward_prefetch(units_in(found[i : i + forward]))
-    if backward:
-        found.reverse()
-        for i, module in enumerate([model, *found]):
-            module.set_modules_to_backward_prefetch(units_in(found[i : i + backward]))
-
-
-# FSDP2 for the experts of a mixture, under tensor or expert parallelism
-
-
-def apply_expert_fsdp(
-    model: nn.Module,
-    mesh: DeviceMesh,
-    experts: Choice,
-    *,
-    divide_factor: float | None = None,
-    force_sum: bool = False,
-    reshard_after_forward: bool = True,
-    dtype: torch.dtype | None = None,
-    reduce_dtype: torch.dtype = torch.float32,
-    offload: bool = False,
-) -> None:
-    """Shards this rank's experts over `mesh`, which is the ranks that have the same experts.
-
-    Experts need their own divisor. Take 4 ranks with ep 2, so that 0 and 2 have the same experts:
-
-        rank 0's gradient    the sum for the tokens of ranks 0 and 1, which both sent it theirs
-        rank 2's gradient    the sum for the tokens of ranks 2 and 3
-
-    FSDP would add these two and divide by 2, but the mean over all 4 ranks needs a 4. So
-    `divide_factor` defaults to the number of all ranks.
-
-    Under tp, only ranks / tp of them have different data. But every tp rank runs the experts on its
-    own copy of the tokens, so the sum counts each token tp times, and the default is right again.
-    Sequence parallelism splits the tokens among the tp ranks instead, so there pass ranks / tp.
-
-    A divide factor makes FSDP2 reduce with the op PREMUL_SUM, which some backends lack. There, use
-    `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide. A
-    16-bit reduction always does that, as in bf16 NCCL's PREMUL_SUM can multiply by 0
-    (pytorch#190745). If each expert has just one shard, neither is needed, and a `reduce_dtype` of
-    fp16 becomes fp32.
-
-    Experts whose weights are stacked make one unit. In a ModuleList, each expert is a unit.
-    """
-    factor = divide_factor or dist.get_world_size()
-    shards = mesh.size(-1)
-    if shards > 1:
-        force_sum = force_sum or reduce_dtype != torch.float32
-    else:
-        # One shard has no reduce-scatter, and so no PREMUL_SUM: FSDP2 just divides. But it divides
-        # twice if it is forced to sum, or reduces in fp16. So we ask for neither.
-        force_sum = False
-        if reduce_dtype != torch.bfloat16:
-            reduce_dtype = torch.float32
-    options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
-
-    def shard(unit: nn.Module) -> FSDPModule:
-        _check_expert_widths(unit, shards)
-        sharded = fully_shard(
-            unit,
-            # Dim 0 of a stack counts the experts, and there may be fewer of those than shards.
-            shard_placement_fn=lambda weight: Shard(1 if weight.ndim > 1 else 0),
-            reshard_after_forward=reshard_after_forward,
-            **options,
-        )
-        sharded.set_force_sum_reduction_for_comms(force_sum)
-        sharded.set_gradient_divide_factor(factor)
-        return sharded
-
-    for found in find_blocks(model, experts):
-        if not isinstance(found, nn.ModuleList):
-            shard(found)
-            continue
-        for expert in found:
-            if list(expert.parameters()):  # another rank's expert leaves an empty placeholder
-                unit = shard(expert)
-                # Backward would prefetch the unit that ran before this one. That differs between
-                # ep ranks, whose collectives would then come in different orders and hang. Naming
-                # the unit itself, which is unsharded by then, turns the prefetch off.
-                unit.set_modules_to_backward_prefetch([unit])
 
 
 # Recompute and compile
@@ -388,6 +315,72 @@ def _wrap_forward(block: nn.Module, wrap: Callable[[Callable], Callable]) -> Non
         block.forward = wrap(block.forward)
 
 
+# FSDP2 for the experts of a mixture, under tensor or expert parallelism
+
+
+def apply_expert_fsdp(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    experts: Choice,
+    *,
+    divide_factor: float | None = None,
+    force_sum: bool = False,
+    reshard_after_forward: bool = True,
+    dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype = torch.float32,
+    offload: bool = False,
+) -> None:
+    """Shards this rank's experts over `mesh`, which is the ranks that have the same experts.
+
+    Experts need their own divisor. Take 4 ranks with ep 2, so that 0 and 2 have the same experts:
+
+        rank 0's gradient    the sum for the tokens of ranks 0 and 1, which both sent it theirs
+        rank 2's gradient    the sum for the tokens of ranks 2 and 3
+
+    FSDP would add these two and divide by 2, but the mean over all 4 ranks needs a 4. So
+    `divide_factor` defaults to the number of all ranks.
+
+    Under tp, only ranks / tp of them have different data. But every tp rank runs the experts on its
+    own copy of the tokens, so the sum counts each token tp times, and the default is right again.
+    Sequence parallelism splits the tokens among the tp ranks instead, so there pass ranks / tp.
+
+    A divide factor makes FSDP2 reduce with the op PREMUL_SUM, which some backends lack. There, use
+    `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide.
+    `_safe_reduction` has the cases in which we overrule `force_sum` and `reduce_dtype`.
+
+    Experts whose weights are stacked make one unit. In a ModuleList, each expert is a unit.
+    """
+    factor = divide_factor or dist.get_world_size()
+    shards = mesh.size(-1)
+    force_sum, reduce_dtype = _safe_reduction(shards, force_sum, reduce_dtype)
+    options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
+
+    def shard(unit: nn.Module) -> FSDPModule:
+        _check_expert_widths(unit, shards)
+        sharded = fully_shard(
+            unit,
+            # Dim 0 of a stack counts the experts, and there may be fewer of those than shards.
+            shard_placement_fn=lambda weight: Shard(1 if weight.ndim > 1 else 0),
+            reshard_after_forward=reshard_after_forward,
+            **options,
+        )
+        sharded.set_force_sum_reduction_for_comms(force_sum)
+        sharded.set_gradient_divide_factor(factor)
+        return sharded
+
+    for found in find_blocks(model, experts):
+        if not isinstance(found, nn.ModuleList):
+            shard(found)
+            continue
+        for expert in found:
+            if list(expert.parameters()):  # another rank's expert leaves an empty placeholder
+                unit = shard(expert)
+                # Backward would prefetch the unit that ran before this one. That differs between
+                # ep ranks, whose collectives would then come in different orders and hang. Naming
+                # the unit itself, which is unsharded by then, turns the prefetch off.
+                unit.set_modules_to_backward_prefetch([unit])
+
+
 # FSDP1, for code that already uses it
 
 
@@ -463,60 +456,7 @@ def _fsdp1_strategy(sharding: str | None, mesh: DeviceMesh) -> fsdp.ShardingStra
     return fsdp.ShardingStrategy[name]
 
 
-# Guards
-
-
-def _check_degrees(world: int, replicas: int, tp: int, ep: int) -> None:
-    def refuse(asked: str, axis: str, ranks: int) -> NoReturn:
-        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-        raise ValueError(f"{asked} does not divide {world} ranks, so take {axis} in {divisors}")
-
-    if replicas < 1 or world % replicas != 0:
-        refuse(f"replicas {replicas}", "replicas", world)
-    for axis, degree in (("tp", tp), ("ep", ep)):
-        if degree < 1 or world % (replicas * degree) != 0:
-            refuse(f"replicas {replicas} x {axis} {degree}", axis, world // replicas)
-
-
-def _with_the_jobs_timeout(mesh: DeviceMesh) -> DeviceMesh:
-    """A mesh makes a group for each axis, with the backend's default timeout: up to 30 minutes."""
-    world: Any = dist.group.WORLD
-    options = getattr(world._get_backend(world._device_types[0]), "options", None)  # all private
-    for group in mesh.get_all_groups():
-        if options is not None and group is not world:
-            try:
-                group.set_timeout(options._timeout)
-            except RuntimeError as error:
-                warnings.warn(f"the mesh keeps the default timeout: {error}", stacklevel=2)
-    return mesh
-
-
-def _check_expert_widths(unit: nn.Module, shards: int) -> None:
-    for weight in unit.parameters():
-        if weight.ndim > 1 and weight.size(1) % shards != 0:
-            raise ValueError(
-                f"an expert width of {weight.size(1)} does not divide over {shards} ranks, "
-                f"so make it a multiple of {shards} or raise ep"
-            )
-
-
-def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
-    """Finds the blocks, and refuses a weight that is in two units: it would become two weights."""
-    units = find_blocks(model, blocks)
-    unit_of = {module: unit for unit in units for module in unit.modules()}
-    first_use: dict[Tensor, tuple[str, nn.Module | None]] = {}
-    for path, module in model.named_modules():
-        unit = unit_of.get(module)  # None for the root
-        for name, parameter in module.named_parameters(path, recurse=False):
-            first_name, first_unit = first_use.setdefault(parameter, (name, unit))
-            if first_unit is not unit:
-                raise ValueError(
-                    f"{first_name} and {name} are tied, so choose blocks that hold both"
-                )
-    return units
-
-
-# Finding blocks
+# Finding the blocks
 
 
 def find_blocks(model: nn.Module, choice: Choice = None) -> list[nn.Module]:
@@ -563,3 +503,65 @@ def _matches(choice: type | str, name: str, module: nn.Module) -> bool:
         return isinstance(module, choice)
     path, pattern = name.split("."), choice.split(".")
     return len(path) == len(pattern) and all(map(fnmatchcase, path, pattern))
+
+
+# Guards, and ways round torch's faults
+
+
+def _check_degrees(world: int, replicas: int, tp: int, ep: int) -> None:
+    def refuse(asked: str, axis: str, ranks: int) -> NoReturn:
+        divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        raise ValueError(f"{asked} does not divide {world} ranks, so take {axis} in {divisors}")
+
+    if replicas < 1 or world % replicas != 0:
+        refuse(f"replicas {replicas}", "replicas", world)
+    for axis, degree in (("tp", tp), ("ep", ep)):
+        if degree < 1 or world % (replicas * degree) != 0:
+            refuse(f"replicas {replicas} x {axis} {degree}", axis, world // replicas)
+
+
+def _with_the_jobs_timeout(mesh: DeviceMesh) -> DeviceMesh:
+    """A mesh makes a group for each axis, with the backend's default timeout: up to 30 minutes."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)  # all private
+    for group in mesh.get_all_groups():
+        if options is not None and group is not world:
+            try:
+                group.set_timeout(options._timeout)
+            except RuntimeError as error:
+                warnings.warn(f"the mesh keeps the default timeout: {error}", stacklevel=2)
+    return mesh
+
+
+def _safe_reduction(shards: int, force_sum: bool, dtype: torch.dtype) -> tuple[bool, torch.dtype]:
+    """Returns a `force_sum` and a reduce dtype with which FSDP2 applies a divide factor rightly."""
+    if shards > 1:  # in bf16, NCCL's PREMUL_SUM can multiply by 0 (pytorch#190745), so 16 bits sum
+        return force_sum or dtype != torch.float32, dtype
+    # One shard has no reduce-scatter, and so no PREMUL_SUM: FSDP2 just divides. But it divides
+    # twice if it is forced to sum, or reduces in fp16. So we ask for neither.
+    return False, dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def _check_expert_widths(unit: nn.Module, shards: int) -> None:
+    for weight in unit.parameters():
+        if weight.ndim > 1 and weight.size(1) % shards != 0:
+            raise ValueError(
+                f"an expert width of {weight.size(1)} does not divide over {shards} ranks, "
+                f"so make it a multiple of {shards} or raise ep"
+            )
+
+
+def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
+    """Finds the blocks, and refuses a weight that is in two units: it would become two weights."""
+    units = find_blocks(model, blocks)
+    unit_of = {module: unit for unit in units for module in unit.modules()}
+    first_use: dict[Tensor, tuple[str, nn.Module | None]] = {}
+    for path, module in model.named_modules():
+        unit = unit_of.get(module)  # None for the root
+        for name, parameter in module.named_parameters(path, recurse=False):
+            first_name, first_unit = first_use.setdefault(parameter, (name, unit))
+            if first_unit is not unit:
+                raise ValueError(
+                    f"{first_name} and {name} are tied, so choose blocks that hold both"
+                )
+    return units

@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -24,10 +23,10 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     import data
     import device
     import flags
-    from model import ModelConfig, Transformer
+    from model import ModelConfig
 else:  # installed
     from . import checkpoint, data, device, flags
-    from .model import ModelConfig, Transformer
+    from .model import ModelConfig
 
 LESS_MEMORY = (
     "so lower --micro-batch-size, add --recompute full, shard over more ranks with "
@@ -130,13 +129,12 @@ def micro_batches(config: flags.Config) -> tuple[int, int]:
 # Jobs that plainly can't fit
 
 
-def check_memory(config: flags.Config, shape: ModelConfig, where: torch.device) -> None:
+def check_memory(config: flags.Config, shape: ModelConfig, count: int, where: torch.device) -> None:
     """Counts only what a rank is sure to hold at once, so it never refuses a job that would fit."""
     ranks = device.world_size()
     shards = ranks // config.replicas if config.shards_weights else 1
     state_shards = ranks if config.strategy in ("zero1", "zero2") else shards
-    count = count_parameters(shape)
-    weights = 4 * count // shards
+    weights = 4 * count // shards  # `count` is that of the parameters
     state = weights + 12 * count // state_shards  # with the gradients and Adam's two moments
 
     # At the end of a forward: each block's input, the logits in 16 bits and their log-softmax.
@@ -158,14 +156,6 @@ def check_memory(config: flags.Config, shape: ModelConfig, where: torch.device) 
                 f"this job needs at least {needed / 1e9:,.1f} GB of {place.type} memory, and there "
                 f"is {there_is / 1e9:,.1f} GB, {LESS_MEMORY}"
             )
-
-
-def count_parameters(shape: ModelConfig) -> int:
-    """From a model of one block, as thousands take a while to build even on the meta device."""
-    with torch.device("meta"):
-        model = Transformer(replace(shape, layers=1))
-    block = sum(parameter.numel() for parameter in model.layers.parameters())
-    return sum(parameter.numel() for parameter in model.parameters()) + (shape.layers - 1) * block
 
 
 def total_memory(where: torch.device) -> float:

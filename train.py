@@ -157,8 +157,18 @@ def build_model(
     if config.recompute in ("full", "reentrant"):
         parallel.apply_recompute(model, config.recompute)
 
-    # 3. Data parallelism, which may shard the weights. `materialize` gives memory and values to
-    # whatever this rank holds by then.
+    # 3. Split the batch: data parallelism, which may shard the weights too.
+    return apply_strategy(config, model, meshes, dtype, materialize)
+
+
+def apply_strategy(
+    config: flags.Config,
+    model: nn.Module,
+    meshes: parallel.Meshes,
+    dtype: torch.dtype,
+    materialize: Callable[..., None],
+) -> nn.Module:
+    """`materialize` gives memory and values to all that this rank holds, so it follows sharding."""
     match config.strategy:
         case "single" | "zero1" | "zero2":  # these ZeRO stages are in `build_optimizer`
             materialize(model)
@@ -174,7 +184,7 @@ def build_model(
         case "fsdp2":  # with replicas in the mesh, this is HSDP
             shard_with_fsdp2(config, model, meshes, dtype)
             materialize(model)
-        case "fsdp1":  # it can shard only real values, so it materialises each block as it goes
+        case "fsdp1":  # it can shard only real values, so it materializes each block as it goes
             model = parallel.apply_fsdp1(
                 model,
                 meshes.data,
@@ -243,13 +253,12 @@ def build_job(
     shape = toy.ModelConfig(**sizes)
     refusals.check_layout(config, shape, where)
     meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
-    if materialize is None:
-        refusals.check_memory(config, shape, where)
     dtype = lifecycle.pick_dtype(config, where)
     with torch.device("meta"):
         model: nn.Module = toy.Transformer(shape)
     count = sum(parameter.numel() for parameter in model.parameters())
     if materialize is None:
+        refusals.check_memory(config, shape, count, where)
         weights = lifecycle.read_weights(config)
         materialize = device.materializer(
             model, where, seed=config.seed, weights=weights, offload=config.offload

@@ -13,13 +13,15 @@ In every stage, backward leaves the mean gradient in `.grad`, as a DTensor: this
 labelled with the full shape. So an ordinary loop works, with torch's own clipping and GradScaler.
 To read a gradient yourself, use `.full_tensor()`: even `.grad.norm().item()` sees just one shard.
 
-Lessons 4 to 6 have the idea in a few lines each. This file adds:
+Lessons 4 to 6 have the idea in a few lines each. To find it here, read `ZeroOptimizer.step` for
+stages 1 and 2, and `apply_zero3` with the timeline under it for stage 3. The rest of the file is
+what a real training loop needs, and you can read each part when you need it:
 
-    buckets            many tensors share one collective      `_Reducer`, `_Unit`
+    buckets            many tensors share one collective      `_Reducer`, `_Unit`, `_Collectives`
     overlap            collectives run while we compute       `_Reducer`, `_Schedule`
-    uneven rows        the last shards are short or empty     `_Ranks`
-    unused parameters  even on some ranks only                `_Reducer`, `_Replay`, `_Ranks`
-    state dicts        in torch's layout, as DTensors         `ZeroOptimizer.state_dict`
+    uneven rows        the last shards are short or empty     `_Sharding`
+    unused parameters  even on some ranks only                `_Reducer`, `_Replay`
+    state dicts        in torch's own form, as DTensors       `ZeroOptimizer.state_dict`
 
 All ranks must run equally many backwards and, in stage 3, call the same blocks in the same order.
 
@@ -86,8 +88,9 @@ class ZeroOptimizer(Optimizer):
         if stage not in (1, 2):
             raise ValueError(f"stage must be 1 or 2, not {stage}; for stage 3, use apply_zero3")
         self.stage = stage
-        self._ranks = _Ranks(group)
-        self._reducer = _Reducer(self._ranks, stage, bucket_bytes)
+        self._sharding = _Sharding(group)
+        self._collectives = _Collectives(self._sharding)
+        self._reducer = _Reducer(self._collectives, stage, bucket_bytes)
         super().__init__(params, {})
         _check_elementwise(optimizer_class, self.param_groups, defaults)
         with self._as_shards():  # some optimizers make their state at once
@@ -112,8 +115,9 @@ class ZeroOptimizer(Optimizer):
         in_flight = _InFlight()
         for tag, bucket in enumerate(self._reducer.make_buckets()):
             weights = [param.detach() for param in bucket]
-            shards = [self._ranks.rows(weight) for weight in weights]
-            finish = self._ranks.all_gather(shards, [weight.shape for weight in weights], tag)
+            shards = [self._sharding.rows(weight) for weight in weights]
+            shapes = [weight.shape for weight in weights]
+            finish = self._collectives.all_gather(shards, shapes, tag)
             in_flight.replace(functools.partial(finish, weights))
         in_flight.finish()
         return loss
@@ -126,7 +130,7 @@ class ZeroOptimizer(Optimizer):
         saved = {param: (param.data.contiguous(), param.grad) for param in self._params()}
         try:
             for param, (full, _) in saved.items():
-                param.data = self._ranks.rows(full)
+                param.data = self._sharding.rows(full)
                 param.grad = shard_grads.get(param)
             yield
         finally:
@@ -138,14 +142,16 @@ class ZeroOptimizer(Optimizer):
         """A backward in here sends nothing, and leaves this rank's own full gradient in `.grad`."""
         return _without_sync(self._reducer)
 
+    # Clipping and loss scaling, for a caller that wants plain tensors
+
     @property
     def shard_grads(self) -> dict[Tensor, Tensor]:
         """This rank's shard of each gradient that has been reduced, as a plain tensor."""
         shards = {}
         for param in self._params():
             if isinstance(param.grad, DTensor):
-                shards[param] = self._ranks.shard_of(param.grad)
-            elif param.grad is not None and not self._ranks.has_group:  # one plain process
+                shards[param] = self._sharding.shard_of(param.grad)
+            elif param.grad is not None and not self._sharding.has_group:  # one plain process
                 shards[param] = param.grad
         return shards
 
@@ -162,10 +168,10 @@ class ZeroOptimizer(Optimizer):
         shards = self.shard_grads.values()
         total = torch.zeros((), device=self._params()[0].device)
         for shard in shards:
-            if shard.ndim > 0 or self._ranks.rank == 0:  # every rank has a copy of a scalar
+            if shard.ndim > 0 or self._sharding.rank == 0:  # every rank has a copy of a scalar
                 total += (shard.abs() if shard.is_complex() else shard).float().square().sum()
-        if self._ranks.size > 1:
-            dist.all_reduce(total, group=self._ranks.group)
+        if self._sharding.size > 1:
+            dist.all_reduce(total, group=self._sharding.group)
         norm = total.sqrt()
         if max_norm < math.inf:
             # An `if` on the norm would make the host wait for a GPU.
@@ -174,29 +180,31 @@ class ZeroOptimizer(Optimizer):
                 shard.mul_(factor)
         return norm
 
+    # Parameter groups and state dicts
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         for param in self.param_groups[-1]["params"]:
-            self._ranks.broadcast(param)
+            self._collectives.broadcast(param)
             self._reducer.add(param)
 
     def state_dict(self) -> dict[str, Any]:
         """What a plain optimizer would give, but with DTensors for the state that is sharded."""
-        if self._ranks.size == 1:
+        if self._sharding.size == 1:
             return super().state_dict()
-        return self._convert_state(super().state_dict(), self._ranks.as_dtensor)
+        return self._convert_state(super().state_dict(), self._sharding.as_dtensor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict()` gave on this rank, or the full state of a plain optimizer."""
 
         def own_shard(state: Tensor, param: Tensor) -> Tensor:
             if not isinstance(state, DTensor):
-                shard = self._ranks.rows(state)
-            elif list(state.device_mesh.get_coordinate() or ()) == [self._ranks.rank]:
+                shard = self._sharding.rows(state)
+            elif list(state.device_mesh.get_coordinate() or ()) == [self._sharding.rank]:
                 shard = state.to_local()
             else:
                 raise ValueError("the state is another rank's shard, so let each rank save its own")
-            if shard.shape != self._ranks.rows(param).shape:
+            if shard.shape != self._sharding.rows(param).shape:
                 raise ValueError("the state is for another model or another number of ranks")
             return shard.clone(memory_format=torch.contiguous_format)
 
@@ -222,10 +230,16 @@ class _Reducer:
 
     A gradient has one home, `.grad`, and its type says what it is. A plain tensor is this rank's
     local gradient, yet to be reduced. A DTensor is its shard of the mean gradient.
+
+        before_gradient   autograd is about to add to `.grad`, so move any shard out of the way
+        after_gradient    it has done so; if that completes the next bucket, call `send_next`
+        send_next         start one bucket's reduce-scatter, which will put shards into `.grad`
+        after_backward    send the buckets that are left, and wait
     """
 
-    def __init__(self, ranks: "_Ranks", stage: int, bucket_bytes: int) -> None:
-        self.ranks, self.stage, self.bucket_bytes = ranks, stage, bucket_bytes
+    def __init__(self, collectives: "_Collectives", stage: int, bucket_bytes: int) -> None:
+        self.collectives, self.sharding = collectives, collectives.sharding
+        self.stage, self.bucket_bytes = stage, bucket_bytes
         self.params: list[Tensor] = []
         self.order: list[Tensor] = []  # the parameters, as rank 0's first backward reached them
         self.sync = True
@@ -240,15 +254,14 @@ class _Reducer:
         self.in_flight = _InFlight()
 
     def add(self, param: Tensor) -> None:
-        if not self.ranks.has_group:
+        if not self.sharding.has_group:
             return
         if not self.params:
-            self.ranks.agree_on_tags(param.device)
+            self.collectives.agree_on_tags(param.device)
         self.params.append(param)
         _hook_while_alive(self, param)
 
     def before_gradient(self, param: Tensor) -> None:
-        """Autograd calls this when it is about to add to `param.grad`."""
         if self.backward.call_at_end(self.after_backward):  # true the first time in a backward
             self.reset()
         if param in self.ready:  # a second gradient; its bucket may be on its way
@@ -257,8 +270,8 @@ class _Reducer:
             self.aside[param], param.grad = param.grad, None
 
     def after_gradient(self, param: Tensor) -> None:
-        """Autograd calls this when it has done so. `local_gradient` adds back what we set aside."""
-        param.grad = self.ranks.local_gradient(self.aside.pop(param, None), plus=param.grad)
+        # `local_gradient` adds back the shard that we set aside, so that micro-batches add up.
+        param.grad = self.sharding.local_gradient(self.aside.pop(param, None), plus=param.grad)
         self.ready[param] += 1
         # Buckets go in a fixed order. A rank that didn't use some parameter sends that bucket late,
         # at the end of backward, but it never sends another bucket than the other ranks do.
@@ -278,7 +291,7 @@ class _Reducer:
             self.unsent = self.make_buckets()
             self.send_all()
         if not self.order:
-            self.order = self.ranks.order_on_rank_0(self.params, list(self.ready))
+            self.order = self.collectives.order_on_rank_0(self.params, list(self.ready))
 
     def reduce_if_needed(self) -> None:
         """Reduces local gradients that were made under `no_sync`, or were assigned by hand."""
@@ -296,8 +309,8 @@ class _Reducer:
     @torch.no_grad()
     def send_next(self) -> None:
         bucket = self.unsent.pop(0)
-        local = [self.ranks.local_gradient(param.grad) for param in bucket]
-        finish = self.ranks.reduce_scatter(local, like=bucket, tag=len(self.unsent))
+        local = [self.sharding.local_gradient(param.grad) for param in bucket]
+        finish = self.collectives.reduce_scatter(local, like=bucket, tag=len(self.unsent))
         for param in bucket:
             param.grad = None
 
@@ -306,8 +319,8 @@ class _Reducer:
                 if shard is None:  # no rank used this parameter
                     continue
                 if self.stage == 1 and full is not None:  # the whole difference between the stages
-                    shard = self.ranks.rows(full.detach().contiguous()).copy_(shard)
-                param.grad = self.ranks.as_dtensor(shard, like=param)
+                    shard = self.sharding.rows(full.detach().contiguous()).copy_(shard)
+                param.grad = self.sharding.as_dtensor(shard, like=param)
 
         self.in_flight.replace(receive)
 
@@ -352,16 +365,17 @@ def apply_zero3(
     start from rank 0's parameters and buffers. A model on the meta device stays there, and needs
     `device_type` to say where it will go. The model gains a `no_sync()`, like the optimizer's.
     """
-    if not dist.is_initialized():
-        raise ValueError("stage 3 needs a process group, even of one rank, so start one first")
     device_type = device_type or next(model.parameters()).device.type
-    if device_type == "meta":
-        raise ValueError("the model is on the meta device, so give device_type")
-    ranks = _Ranks(group, device_type)
+    _check_can_shard(device_type)
+    collectives = _Collectives(_Sharding(group, device_type))
+
+    # 1. Replace each parameter by this rank's shard of it. Buffers are not sharded.
+    units = _shard_into_units(model, blocks, collectives, dtype)
     for buffer in model.buffers():
         if buffer.device.type == device_type:
-            ranks.broadcast(buffer)
-    units = _shard_into_units(model, blocks, ranks, dtype)
+            collectives.broadcast(buffer)
+
+    # 2. Hook each unit's forward. The post-forward hook will in turn hook its backward.
     schedule = _Schedule(list(units.values()))
     hide = torch.compiler.disable  # torch.compile must not trace into the hooks
     for module, unit in units.items():
@@ -572,8 +586,9 @@ class _Unit:
     shrink their storage to nothing, and the next unshard grows it back.
     """
 
-    def __init__(self, index: int, ranks: "_Ranks", dtype: torch.dtype | None) -> None:
-        self.index, self.ranks, self.dtype = index, ranks, dtype
+    def __init__(self, index: int, collectives: "_Collectives", dtype: torch.dtype | None) -> None:
+        self.collectives, self.sharding = collectives, collectives.sharding
+        self.index, self.dtype = index, dtype
         self.shards: list[Any] = []  # DTensor parameters, which the optimizer updates
         self.places: list[list[tuple[nn.Module, str]]] = []  # where the model keeps each weight
         self.fulls: list[Any] = []  # made at the first unshard, when the device is known
@@ -585,6 +600,8 @@ class _Unit:
         self.finish_all_gather: Callable[[list[Tensor]], None] | None = None
         self.needs_reduce = False  # its backward has run since its last reduce-scatter
         self.on_gradient: Callable[[], None] = lambda: None  # the schedule puts its own here
+
+    # The weights
 
     def is_resharded(self) -> bool:
         return not self.is_unsharded and self.finish_all_gather is None
@@ -600,7 +617,7 @@ class _Unit:
             if self.dtype:
                 local = [shard.to(self.dtype_for(shard)) for shard in local]
             shapes = [shard.shape for shard in self.shards]
-            self.finish_all_gather = self.ranks.all_gather(local, shapes, tag=self.index)
+            self.finish_all_gather = self.collectives.all_gather(local, shapes, tag=self.index)
 
     def cancel_prefetch(self) -> None:
         finish, self.finish_all_gather = self.finish_all_gather, None
@@ -634,13 +651,7 @@ class _Unit:
         for shard, full, before in zip(self.shards, self.fulls, self.required_grad, strict=True):
             if full.requires_grad != before:  # someone froze or unfroze `model.head.weight`
                 shard.requires_grad = full.requires_grad
-        freed = [full for full in self.fulls if full not in self.protected]
-        for full in freed:
-            full.untyped_storage().resize_(0)
-        # Reading a tensor that has no storage can crash the process. But autograd first checks a
-        # saved tensor's version. So we change that until the next unshard, and autograd would raise
-        # "modified by an inplace operation" instead.
-        _set_versions(freed, [full._version + 1 for full in freed])
+        _free([full for full in self.fulls if full not in self.protected])
         if was_written_to:
             raise RuntimeError(
                 "an unsharded weight was changed in place, and stage 3 would lose the change, "
@@ -662,6 +673,8 @@ class _Unit:
                 if keep_attributes:  # `module.name` finds this first, and `parameters()` never does
                     vars(module)[name] = full
 
+    # The gradients
+
     @torch.no_grad()
     def start_reduce_scatter(self) -> Callable[[], None]:
         """Takes the local gradients off the full tensors. Returns the function that finishes."""
@@ -669,8 +682,8 @@ class _Unit:
         local = self.take_local_gradients()
         if not local:
             return lambda: None
-        finish = self.ranks.reduce_scatter(list(local.values()), like=list(local), tag=self.index)
         params = list(local)
+        finish = self.collectives.reduce_scatter(list(local.values()), like=params, tag=self.index)
         for param in params:
             param.grad = None
 
@@ -679,8 +692,8 @@ class _Unit:
                 if mean is None:  # no rank used this parameter
                     continue
                 if param.grad is not None:  # from a term of the loss that is on the shard itself
-                    mean += self.ranks.shard_of(param.grad)
-                param.grad = self.ranks.as_dtensor(mean, like=param)
+                    mean += self.sharding.shard_of(param.grad)
+                param.grad = self.sharding.as_dtensor(mean, like=param)
                 for hook in (param._post_accumulate_grad_hooks or {}).values():  # as autograd would
                     hook(param)
 
@@ -705,12 +718,14 @@ class _Unit:
         local = {}
         for shard, full in zip(self.shards, self.fulls, strict=True):
             if shard.requires_grad:
-                local[shard] = self.ranks.local_gradient(shard.grad, plus=full.grad)
+                local[shard] = self.sharding.local_gradient(shard.grad, plus=full.grad)
             full.grad = None
         return local
 
     def has_local_gradients(self) -> bool:
         return any(full.grad is not None for full in self.fulls)
+
+    # The memory of the full tensors
 
     def protect(self, outputs: list[Tensor]) -> None:
         """A module may return a weight or a view of one, as a table of positions does."""
@@ -739,11 +754,14 @@ class _Unit:
 
 
 def _shard_into_units(
-    model: nn.Module, blocks: Iterable[nn.Module], ranks: "_Ranks", dtype: torch.dtype | None
+    model: nn.Module,
+    blocks: Iterable[nn.Module],
+    collectives: "_Collectives",
+    dtype: torch.dtype | None,
 ) -> dict[nn.Module, _Unit]:
     """Replaces each parameter by its shard. Returns the unit of the model and of each block."""
     modules = dict.fromkeys([model, *blocks])
-    units = {module: _Unit(index, ranks, dtype) for index, module in enumerate(modules)}
+    units = {module: _Unit(index, collectives, dtype) for index, module in enumerate(modules)}
     places, users = defaultdict(list), defaultdict(set)
 
     def visit(module: nn.Module, unit: _Unit) -> None:
@@ -755,10 +773,11 @@ def _shard_into_units(
             visit(child, unit)
 
     visit(model, units[model])
+    sharding = collectives.sharding
     for param in places:
-        ranks.broadcast(param)
-        rows = ranks.rows(param.detach()).clone()
-        shard = nn.Parameter(ranks.as_dtensor(rows, like=param), param.requires_grad)
+        collectives.broadcast(param)
+        rows = sharding.rows(param.detach()).clone()
+        shard = nn.Parameter(sharding.as_dtensor(rows, like=param), param.requires_grad)
         for module, name in places[param]:
             setattr(module, name, shard)
         unit = users[param].pop() if len(users[param]) == 1 else units[model]
@@ -767,174 +786,11 @@ def _shard_into_units(
     return units
 
 
-# Working with autograd, and guards
+# Which rank owns which rows
 
 
-class _InFlight:
-    """Leaves one collective running while we compute. When the next has started, waits for it."""
-
-    def __init__(self) -> None:
-        self.pending: Callable[[], None] | None = None
-
-    def replace(self, finish: Callable[[], None]) -> None:
-        self.finish()
-        self.pending = finish
-
-    @torch.no_grad()
-    def finish(self) -> None:
-        pending, self.pending = self.pending, None
-        if pending:
-            pending()
-
-
-class _BackwardWatch:
-    """Knows whether a backward is running, and calls a function when it ends."""
-
-    def __init__(self) -> None:
-        # A weak reference to our callback. If backward raises an error, autograd drops the callback
-        # without calling it, and so we know that that backward is over too.
-        self.callback: weakref.ref | None = None
-
-    def is_running(self) -> bool:
-        return self.callback is not None and self.callback() is not None
-
-    def call_at_end(self, function: Callable[[], None]) -> bool:
-        """Call this from a hook. Returns False, and does nothing, after a backward's first call."""
-        if self.is_running():
-            return False
-
-        def callback() -> None:
-            self.callback = None
-            function()
-
-        self.callback = weakref.ref(callback)
-        # DDP and FSDP use this too, though it has no public name.
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
-        return True
-
-
-@contextmanager
-def _without_sync(owner: _Reducer | _Schedule) -> Iterator[None]:
-    before, owner.sync = owner.sync, False
-    try:
-        yield
-    finally:
-        owner.sync = before
-
-
-@contextmanager
-def _outside_autograd() -> Iterator[None]:
-    """A tensor that was made under inference_mode could never be used for training."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def _hook_while_alive(reducer: _Reducer, param: Tensor) -> None:
-    """Hooks a parameter for as long as its optimizer lives. If it has several, the newest acts."""
-    if not _can_have_gradient(param):
-        return
-    owners, me = vars(param).setdefault("zero_owners", []), id(reducer)
-    owners.append(me)
-    weak_reducer = weakref.proxy(reducer)
-
-    def before(_: Tensor) -> None:
-        if owners[-1] == me:
-            weak_reducer.before_gradient(param)
-
-    def after(_: Tensor) -> None:
-        if owners[-1] == me:
-            weak_reducer.after_gradient(param)
-
-    required = param.requires_grad  # a frozen parameter is hooked too, in case it is unfrozen
-    param.requires_grad = True
-    handles = [param.register_hook(before), param.register_post_accumulate_grad_hook(after)]
-    param.requires_grad = required
-    for handle in handles:
-        weakref.finalize(reducer, handle.remove)
-    weakref.finalize(reducer, owners.remove, me)
-
-
-def _graph_nodes(outputs: list[Tensor]) -> list[Any]:
-    """The operations of backward that take the gradients of these tensors."""
-    # Changing a view in place removes its operation from the graph, but not that of its base.
-    bases = [tensor._base for tensor in outputs if tensor._base is not None]
-    return [tensor.grad_fn for tensor in outputs + bases if tensor.grad_fn is not None]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in any nest of mappings, dataclasses, lists and tuples."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in fields(value)]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
-def _install(module: nn.Module, name: str, param: nn.Parameter) -> None:
-    if type(module).__setattr__ is nn.Module.__setattr__:  # then this does the same, much faster
-        vars(module).pop(name, None)
-        module._parameters[name] = param
-    else:  # nn.LSTM, for one, keeps track of its weights there
-        setattr(module, name, param)
-
-
-def _can_have_gradient(param: Tensor) -> bool:
-    return param.is_floating_point() or param.is_complex()
-
-
-def _set_versions(tensors: list[Tensor], versions: list[int]) -> None:
-    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
-
-
-def _check_elementwise(make: Callable, groups: list[dict], defaults: dict[str, Any]) -> None:
-    """Steps a small matrix in one piece and then in two, and insists on the same result."""
-    group = next(group for group in groups if group["params"])
-    start = torch.arange(12.0, device=group["params"][0].device).sin().view(4, 3)
-    results = []
-    for rows in ([4], [1, 3]):
-        pieces = [piece.clone() for piece in start.split(rows)]
-        optimizer = make([{**group, "params": pieces, "lr": 0.1}], **defaults)
-        for piece in pieces:
-            piece.grad = (3 * piece).exp()
-        try:
-            optimizer.step()
-            results.append(torch.cat(pieces))
-        except TypeError:  # LBFGS can't step without the whole loss
-            break
-    if len(results) < 2 or not results[0].allclose(results[1], atol=1e-4):
-        name = type(optimizer).__name__
-        raise ValueError(f"{name} is not element-wise, so it can't work on shards; use it with DDP")
-
-
-# Shards, and packing them for the two collectives
-
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-
-class _Ranks:
-    """Which rank owns which rows, and the reduce-scatter and all-gather that every stage uses.
-
-    One collective carries many tensors, in a buffer that has a piece for each rank. Here are A with
-    5 rows and B with 2, on 3 ranks. A dot is padding, which makes the pieces equally long:
-
-                          A        B     used         tag
-        rank 0's piece    a0 a1    b0    1  1   .  .  7
-        rank 1's piece    a2 a3    b1    1  1   .  .  7
-        rank 2's piece    a4 .     .     1  1   .  .  7
-
-    Only a reduce-scatter has the flags, by which the sender says that it used A and B. The tag
-    names the bucket or unit, so that ranks which are out of step raise an error. The last padding
-    makes a piece a multiple of 16 bytes, for which NCCL is faster.
-
-    gloo's own two collectives are wasteful: its reduce-scatter is an all-reduce inside, and its
-    all-gather copies twice. So on gloo, each rank sends the others their pieces in an all-to-all.
-
-    Both methods return at once, with a function that waits for the collective and unpacks it.
-    """
+class _Sharding:
+    """Shards a tensor by rows, as `torch.chunk` does. 5 rows on 4 ranks are 2 + 2 + 1 + 0."""
 
     def __init__(self, group: dist.ProcessGroup | None, device_type: str | None = None) -> None:
         self.group, self.has_group, self.device_type = group, dist.is_initialized(), device_type
@@ -942,10 +798,9 @@ class _Ranks:
         self.size = dist.get_world_size(group) if self.has_group else 1
         self.meshes: dict[str, DeviceMesh] = {}
         self.specs: dict[Any, Any] = {}
-        self.first_tag = 0
 
     def rows(self, full: Tensor) -> Tensor:
-        """A view of this rank's rows. The last ranks may get few or none."""
+        """A view of this rank's rows."""
         if full.ndim == 0:  # a scalar has no rows, so every rank keeps it
             return full
         each = self.rows_each(full.shape)
@@ -953,28 +808,6 @@ class _Ranks:
 
     def rows_each(self, shape: torch.Size) -> int:
         return math.ceil(shape[0] / self.size)
-
-    def as_dtensor(self, shard: Tensor, like: Tensor) -> DTensor:
-        """Labels `shard` as this rank's rows of a tensor shaped like `like`. Nothing is sent."""
-        key = (like.shape, shard.dtype, shard.device)
-        if key not in self.specs:  # from_local is slow, so we keep the description that it makes
-            mesh = self.mesh(self.device_type or like.device.type)
-            stride = torch.empty(like.shape, device="meta").stride()
-            made = DTensor.from_local(shard, mesh, _by_rows(like), shape=like.shape, stride=stride)
-            self.specs[key] = made._spec
-        return DTensor(shard, self.specs[key], requires_grad=False)
-
-    def mesh(self, device_type: str) -> DeviceMesh:
-        if device_type not in self.meshes:
-            group: Any = self.group or dist.group.WORLD
-            self.meshes[device_type] = DeviceMesh.from_group(group, device_type)
-        return self.meshes[device_type]
-
-    @torch.no_grad()
-    def shard_of(self, grad: DTensor) -> Tensor:
-        if grad.placements != _by_rows(grad):  # the caller's own arithmetic can bring that about
-            grad = grad.redistribute(placements=_by_rows(grad))
-        return grad.to_local()
 
     def local_gradient(self, grad: Tensor | None, plus: Tensor | None = None) -> Tensor | None:
         """Turns what is in a `.grad` into this rank's term of the mean, and adds `plus` to it.
@@ -997,28 +830,65 @@ class _Ranks:
             local.add_(plus)
         return local
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Gives every rank rank 0's values, laid out by rows."""
-        if isinstance(tensor, DTensor):
-            raise ValueError("the model is sharded already, so use FSDP2 and not ZeRO with it")
-        if not tensor.is_contiguous():
-            tensor.data = tensor.data.contiguous()
-        if self.size > 1 and not tensor.is_meta:
-            dist.broadcast(_as_bytes(tensor.detach()), group=self.group, group_src=0)
+    @torch.no_grad()
+    def shard_of(self, grad: DTensor) -> Tensor:
+        if grad.placements != _by_rows(grad):  # the caller's own arithmetic can bring that about
+            grad = grad.redistribute(placements=_by_rows(grad))
+        return grad.to_local()
 
-    def agree_on_tags(self, device: torch.device) -> None:
-        """Starts the tags at an arbitrary number, so that those of two optimizers differ."""
-        first = torch.tensor(id(self) // 16, device=device)
-        self.broadcast(first)
-        self.first_tag = int(first)
+    def as_dtensor(self, shard: Tensor, like: Tensor) -> DTensor:
+        """Labels `shard` as this rank's rows of a tensor shaped like `like`. Nothing is sent."""
+        key = (like.shape, shard.dtype, shard.device)
+        if key not in self.specs:  # from_local is slow, so we keep the description that it makes
+            mesh = self.mesh(self.device_type or like.device.type)
+            stride = torch.empty(like.shape, device="meta").stride()
+            made = DTensor.from_local(shard, mesh, _by_rows(like), shape=like.shape, stride=stride)
+            self.specs[key] = made._spec
+        return DTensor(shard, self.specs[key], requires_grad=False)
 
-    def order_on_rank_0(self, params: list[Tensor], ready: list[Tensor]) -> list[Tensor]:
-        """Sorts `params` as they come in rank 0's `ready`. Those that it lacks go last."""
-        position = {param: index for index, param in enumerate(ready)}
-        keys = torch.tensor([position.get(param, len(ready)) for param in params])
-        keys = keys.to(params[0].device)
-        self.broadcast(keys)
-        return [params[index] for index in keys.argsort(stable=True).tolist()]
+    def mesh(self, device_type: str) -> DeviceMesh:
+        if device_type not in self.meshes:
+            group: Any = self.group or dist.group.WORLD
+            self.meshes[device_type] = DeviceMesh.from_group(group, device_type)
+        return self.meshes[device_type]
+
+
+def _by_rows(tensor: Tensor) -> tuple[Shard | Replicate]:
+    return (Shard(0),) if tensor.ndim > 0 else (Replicate(),)
+
+
+# Packing many tensors into one collective
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class _Collectives:
+    """The reduce-scatter and the all-gather that every stage uses, and a broadcast to start with.
+
+    One collective carries many tensors, in a buffer that has a piece for each rank. Here are A with
+    5 rows and B with 2, on 3 ranks. A dot is padding, which makes the pieces equally long:
+
+                          A        B     used         tag
+        rank 0's piece    a0 a1    b0    1  1   .  .  7
+        rank 1's piece    a2 a3    b1    1  1   .  .  7
+        rank 2's piece    a4 .     .     1  1   .  .  7
+
+    Only a reduce-scatter has the flags, by which the sender says that it used A and B. The tag
+    names the bucket or unit, so that ranks which are out of step raise an error. The last padding
+    makes a piece a multiple of 16 bytes, for which NCCL is faster.
+
+    gloo's own two collectives are wasteful: its reduce-scatter is an all-reduce inside, and its
+    all-gather copies twice. So on gloo, each rank sends the others their pieces in an all-to-all.
+
+    `reduce_scatter` and `all_gather` return at once, with a function that waits and unpacks.
+    """
+
+    def __init__(self, sharding: _Sharding) -> None:
+        self.sharding = sharding
+        self.group, self.rank, self.size = sharding.group, sharding.rank, sharding.size
+        self.first_tag = 0
 
     def reduce_scatter(
         self, grads: Sequence[Tensor | None], like: Sequence[Tensor], tag: int
@@ -1137,6 +1007,12 @@ class _Ranks:
             )
         return work, arrived
 
+    def is_on_gloo(self, tensor: Tensor) -> bool:
+        backends = dist.get_backend_config(self.group)
+        return self.size > 1 and f"{tensor.device.type}:gloo" in backends
+
+    # From a tensor to a column of the picture, and back
+
     def as_column(self, full: Tensor) -> Tensor:
         """[N, width], where row r is rank r's shard, flattened and padded. A view, if it can be."""
         if full.ndim == 0:
@@ -1148,21 +1024,55 @@ class _Ranks:
         """The reverse of `as_column` for this rank's row: it shapes it, and drops the padding."""
         if not shape:
             return flat.view(())
-        each = self.rows_each(shape)
+        each = self.sharding.rows_each(shape)
         mine = min(each, max(0, shape[0] - self.rank * each))
         return flat.view(each, *shape[1:])[:mine]
 
     def width(self, shape: torch.Size) -> int:
         """The elements in rank 0's shard, which is the largest."""
-        return self.rows_each(shape) * shape[1:].numel() if shape else 1
+        return self.sharding.rows_each(shape) * shape[1:].numel() if shape else 1
 
-    def is_on_gloo(self, tensor: Tensor) -> bool:
-        backends = dist.get_backend_config(self.group)
-        return self.size > 1 and f"{tensor.device.type}:gloo" in backends
+    # Agreeing with rank 0
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Gives every rank rank 0's values, laid out by rows."""
+        if isinstance(tensor, DTensor):
+            raise ValueError("the model is sharded already, so use FSDP2 and not ZeRO with it")
+        if not tensor.is_contiguous():
+            tensor.data = tensor.data.contiguous()
+        if self.size > 1 and not tensor.is_meta:
+            dist.broadcast(_as_bytes(tensor.detach()), group=self.group, group_src=0)
+
+    def agree_on_tags(self, device: torch.device) -> None:
+        """Starts the tags at an arbitrary number, so that those of two optimizers differ."""
+        first = torch.tensor(id(self) // 16, device=device)
+        self.broadcast(first)
+        self.first_tag = int(first)
+
+    def order_on_rank_0(self, params: list[Tensor], ready: list[Tensor]) -> list[Tensor]:
+        """Sorts `params` as they come in rank 0's `ready`. Those that it lacks go last."""
+        position = {param: index for index, param in enumerate(ready)}
+        keys = torch.tensor([position.get(param, len(ready)) for param in params])
+        keys = keys.to(params[0].device)
+        self.broadcast(keys)
+        return [params[index] for index in keys.argsort(stable=True).tolist()]
 
 
-def _by_rows(tensor: Tensor) -> tuple[Shard | Replicate]:
-    return (Shard(0),) if tensor.ndim > 0 else (Replicate(),)
+class _InFlight:
+    """Leaves one collective running while we compute, and waits only when another replaces it."""
+
+    def __init__(self) -> None:
+        self.pending: Callable[[], None] | None = None
+
+    def replace(self, finish: Callable[[], None]) -> None:
+        self.finish()
+        self.pending = finish
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending()
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
@@ -1175,6 +1085,149 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 def _padded(flat: Tensor, length: int) -> Tensor:
     return nn.functional.pad(flat, (0, length - flat.numel())) if flat.numel() < length else flat
+
+
+# Working with autograd
+
+
+class _BackwardWatch:
+    """Knows whether a backward is running, and calls a function when it ends."""
+
+    def __init__(self) -> None:
+        # A weak reference to our callback. If backward raises an error, autograd drops the callback
+        # without calling it, and so we know that that backward is over too.
+        self.callback: weakref.ref | None = None
+
+    def is_running(self) -> bool:
+        return self.callback is not None and self.callback() is not None
+
+    def call_at_end(self, function: Callable[[], None]) -> bool:
+        """Call this from a hook. Returns False, and does nothing, after a backward's first call."""
+        if self.is_running():
+            return False
+
+        def callback() -> None:
+            self.callback = None
+            function()
+
+        self.callback = weakref.ref(callback)
+        # DDP and FSDP use this too, though it has no public name.
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        return True
+
+
+@contextmanager
+def _without_sync(owner: _Reducer | _Schedule) -> Iterator[None]:
+    before, owner.sync = owner.sync, False
+    try:
+        yield
+    finally:
+        owner.sync = before
+
+
+@contextmanager
+def _outside_autograd() -> Iterator[None]:
+    """A tensor that was made under inference_mode could never be used for training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _hook_while_alive(reducer: _Reducer, param: Tensor) -> None:
+    """Hooks a parameter for as long as its optimizer lives. If it has several, the newest acts."""
+    if not _can_have_gradient(param):
+        return
+    owners, me = vars(param).setdefault("zero_owners", []), id(reducer)
+    owners.append(me)
+    weak_reducer = weakref.proxy(reducer)
+
+    def before(_: Tensor) -> None:
+        if owners[-1] == me:
+            weak_reducer.before_gradient(param)
+
+    def after(_: Tensor) -> None:
+        if owners[-1] == me:
+            weak_reducer.after_gradient(param)
+
+    required = param.requires_grad  # a frozen parameter is hooked too, in case it is unfrozen
+    param.requires_grad = True
+    handles = [param.register_hook(before), param.register_post_accumulate_grad_hook(after)]
+    param.requires_grad = required
+    for handle in handles:
+        weakref.finalize(reducer, handle.remove)
+    weakref.finalize(reducer, owners.remove, me)
+
+
+def _graph_nodes(outputs: list[Tensor]) -> list[Any]:
+    """The operations of backward that take the gradients of these tensors."""
+    # Changing a view in place removes its operation from the graph, but not that of its base.
+    bases = [tensor._base for tensor in outputs if tensor._base is not None]
+    return [tensor.grad_fn for tensor in outputs + bases if tensor.grad_fn is not None]
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in any nest of mappings, dataclasses, lists and tuples."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in fields(value)]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _install(module: nn.Module, name: str, param: nn.Parameter) -> None:
+    if type(module).__setattr__ is nn.Module.__setattr__:  # then this does the same, much faster
+        vars(module).pop(name, None)
+        module._parameters[name] = param
+    else:  # nn.LSTM, for one, keeps track of its weights there
+        setattr(module, name, param)
+
+
+def _free(fulls: list[Tensor]) -> None:
+    for full in fulls:
+        full.untyped_storage().resize_(0)
+    # Reading a tensor that has no storage can crash the process. But autograd first checks a saved
+    # tensor's version. So we change that until the next unshard, and autograd would raise
+    # "modified by an inplace operation" instead.
+    _set_versions(fulls, [full._version + 1 for full in fulls])
+
+
+def _set_versions(tensors: list[Tensor], versions: list[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def _can_have_gradient(param: Tensor) -> bool:
+    return param.is_floating_point() or param.is_complex()
+
+
+# Guards
+
+
+def _check_elementwise(make: Callable, groups: list[dict], defaults: dict[str, Any]) -> None:
+    """Steps a small matrix in one piece and then in two, and insists on the same result."""
+    group = next(group for group in groups if group["params"])
+    start = torch.arange(12.0, device=group["params"][0].device).sin().view(4, 3)
+    results = []
+    for rows in ([4], [1, 3]):
+        pieces = [piece.clone() for piece in start.split(rows)]
+        optimizer = make([{**group, "params": pieces, "lr": 0.1}], **defaults)
+        for piece in pieces:
+            piece.grad = (3 * piece).exp()
+        try:
+            optimizer.step()
+            results.append(torch.cat(pieces))
+        except TypeError:  # LBFGS can't step without the whole loss
+            break
+    if len(results) < 2 or not results[0].allclose(results[1], atol=1e-4):
+        name = type(optimizer).__name__
+        raise ValueError(f"{name} is not element-wise, so it can't work on shards; use it with DDP")
+
+
+def _check_can_shard(device_type: str) -> None:
+    if not dist.is_initialized():
+        raise ValueError("stage 3 needs a process group, even of one rank, so start one first")
+    if device_type == "meta":
+        raise ValueError("the model is on the meta device, so give device_type")
 
 
 def _check_in_step(tags_match: Tensor) -> None:

@@ -14,7 +14,7 @@ of ranks (Liu et al. 2023, arXiv:2310.01889). Future tokens, in brackets, are ma
 
 Softmax divides each exp(score) by their sum over all keys, but a rank sees one chunk at a time. So
 it keeps the sum so far, as a log lest it overflow, and rescales its output by old sum / new sum.
-Backward goes round again. A key's gradient has a term from each rank, so it travels with the key.
+Backward goes round again. A key's gradient has a term from each rank, so it goes round with it.
 
 A rank holds all the weights, its own chunk's activations, and one visiting chunk of kv.
 It sends kv at each hop, their gradients too in backward, and DDP's all-reduce for the weights.

@@ -37,23 +37,11 @@ from report import say
 
 
 def finetune(args: argparse.Namespace, where: torch.device) -> None:
-    latest = checkpoint.find_latest(args.out, report=say) if args.resume else None
-    if not latest and any(args.out.glob("[!.]*")):
-        raise ValueError(f"{args.out} is not empty, so choose another --out, or --resume its run")
-    folder = Path(args.model)
-    if not folder.is_dir():
-        files = ["*.safetensors", "*.json", "*.txt", "*.jinja", "*.model"]
-        folder = Path(snapshot_download(args.model, allow_patterns=files))
+    latest = find_checkpoint(args)
+    folder = find_model(args.model)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     batch_at = open_data(args, tokenizer)
-
-    model = on_meta(folder)
-    materialize = device.materializer(model, where, weights=read_weights(model, folder))
-    parallel.apply_recompute(model, "full")
-    mesh = parallel.build_meshes(where.type).data
-    parallel.apply_fsdp2(model, mesh, dtype=getattr(torch, args.dtype))
-    materialize(model)
-    del materialize  # and with it, the weights that it read from
+    model = build_model(folder, where, getattr(torch, args.dtype))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
     scale = accumulate.LossScale() if args.dtype == "float16" else None
 
@@ -61,12 +49,11 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
     if latest:
         loaded = checkpoint.load(latest, model, optimizer)
         done, optimizer.param_groups[0]["lr"] = loaded.step, args.lr
+        say(f"resumed {latest}")
         if loaded.settings != settings:
             say(f"warning: the run had {loaded.settings}, and now has {settings}")
         if scale and loaded.extra:
             scale = accumulate.LossScale(**loaded.extra)
-    if args.resume:
-        say(f"resumed {latest}" if latest else f"{args.out} has no checkpoint, so starting afresh")
 
     def summed_loss(micro: accumulate.Batch) -> Tensor:
         # The model gets no labels: it would shift them again, and take a mean in place of the sum.
@@ -96,6 +83,34 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
         write_model(args.out, weights, folder)
         tokenizer.save_pretrained(args.out)
         say(f"from_pretrained can now open {args.out}")
+
+
+def build_model(folder: Path, where: torch.device, dtype: torch.dtype) -> Any:
+    model = on_meta(folder)
+    materialize = device.materializer(model, where, weights=read_weights(model, folder))
+    parallel.apply_recompute(model, "full")
+    parallel.apply_fsdp2(model, parallel.build_meshes(where.type).data, dtype=dtype)
+    materialize(model)
+    return model
+
+
+# Reading and writing files
+
+
+def find_checkpoint(args: argparse.Namespace) -> Path | None:
+    latest = checkpoint.find_latest(args.out, report=say) if args.resume else None
+    if not latest and any(args.out.glob("[!.]*")):
+        raise ValueError(f"{args.out} is not empty, so choose another --out, or --resume its run")
+    if args.resume and not latest:
+        say(f"{args.out} has no checkpoint, so starting afresh")
+    return latest
+
+
+def find_model(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    files = ["*.safetensors", "*.json", "*.txt", "*.jinja", "*.model"]
+    return Path(snapshot_download(name, allow_patterns=files))
 
 
 def open_data(args: argparse.Namespace, tokenizer: Any) -> Callable[[int], dict[str, Tensor]]:
@@ -168,12 +183,7 @@ def main() -> None:
     add("--lr", type=float, default=5e-5, help="learning rate")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="to compute")
     add("--device", choices=("cpu", "cuda", "npu"), help="None is the best there is")
-    add(
-        "--save-every",
-        type=int,
-        default=100,
-        help="steps between checkpoints; the last is saved too",
-    )
+    add("--save-every", type=int, default=100, help="steps between saves; the last is saved too")
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
     add("--check", action="store_true", help="in step 1, also print a plain model's loss")
     args = parser.parse_args()

@@ -111,7 +111,7 @@ def materialized(weights=None, seed=0):
     return checkpoint.gather_state(model)["model"], shard
 
 
-def test_materialised_weights_are_the_same_in_any_layout():
+def test_materialized_weights_are_the_same_in_any_layout():
     state = torch.get_rng_state()
     plain, _ = materialized()
     assert torch.equal(state, torch.get_rng_state())
@@ -123,7 +123,7 @@ def test_materialised_weights_are_the_same_in_any_layout():
     assert plain["norm.running_var"].eq(1).all() and plain["norm.num_batches_tracked"] == 0
     assert (
         plain["layers.0.self_attn.out_proj.bias"].eq(0).all()
-    )  # its parent's initialiser did that
+    )  # its parent's initializer did that
     assert not torch.equal(plain["layers.0.linear1.weight"], plain["layers.1.linear1.weight"])
     assert not torch.equal(plain["head.bias"], materialized(seed=1)[0]["head.bias"])
 
@@ -180,10 +180,10 @@ def test_tensors_in_place_are_left_alone():
 
 
 @pytest.mark.parametrize("dtype", [torch.float, torch.bool])
-def test_a_tensor_that_nothing_initialises_is_an_error(dtype):
+def test_a_tensor_that_nothing_initializes_is_an_error(dtype):
     model = nn.Linear(2, 2, device="meta")
     model.register_buffer("mask", torch.ones(3, dtype=dtype, device="meta"))
-    with pytest.raises(ValueError, match="nothing initialises mask"):
+    with pytest.raises(ValueError, match="nothing initializes mask"):
         device.materializer(model, CPU)(model)
 
 

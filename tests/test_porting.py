@@ -67,7 +67,7 @@ def test_the_check_catches(tmp_path, mistake):
     assert codes == [1, 1] and float(re.search(r"worst error is (\S+),", out)[1]) > 0.1
 
 
-def test_the_check_catches_a_lost_initialisation(tmp_path):
+def test_the_check_catches_a_lost_initialization(tmp_path):
     write_files(tmp_path, (", adjust=adjust", ""))
     codes, out = run_script(1, tmp_path / "check.py")
     assert codes == [1] and "attn_proj.weight starts with another size" in out, out

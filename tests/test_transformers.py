@@ -59,7 +59,7 @@ def one_process(name):
     """Built in transformers' usual way, buffers and loss included. Only the weights are ours."""
     ours, model = on_meta(name), transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
     device.materializer(ours, CPU)(ours)
-    for key, value in model.state_dict().items():  # and they follow its own initialiser
+    for key, value in model.state_dict().items():  # and they follow its own initializer
         assert ours.state_dict()[key].std() == pytest.approx(value.std().item(), rel=0.35), key
     model.load_state_dict(ours.state_dict())
     batch = padded_batch()

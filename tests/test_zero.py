@@ -164,7 +164,7 @@ def changing_loop(stage):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_parameters_may_be_added_frozen_and_thawed(stage):
+def test_parameters_may_be_added_frozen_and_unfrozen(stage):
     assert_same(*launch(2, changing_loop, stage)[1])
 
 

@@ -597,7 +597,7 @@ def test_loaded_weights_are_the_ones_that_run(assign):
 
 def on_native_collectives(stage):
     with pytest.MonkeyPatch.context() as patch, measure.Collectives() as log:
-        patch.setattr(zero._Ranks, "is_on_gloo", lambda *_: False)  # gloo does have them
+        patch.setattr(zero._Collectives, "is_on_gloo", lambda *_: False)  # gloo does have them
         model = Net()
         optimizer = shard(stage, model)
         for step in range(3):
