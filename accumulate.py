@@ -30,6 +30,7 @@ those three is all that `train_step` makes the host wait for, however many micro
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,6 +78,8 @@ def accumulate_gradients(
     tokens, count = _count_over_ranks(micro_batches, group, ignore_index)
     if tokens == 0:
         return 0.0, 0
+    # Each backward has collectives, so every rank must run `count` of them. One that has too few
+    # micro-batches adds masked ones, in which no token is valid.
     micro_batches = _add_masked_micro_batches(micro_batches, count, micro_batches[0], ignore_index)
 
     losses = []
@@ -92,9 +95,11 @@ def accumulate_gradients(
 def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> Iterator[None]:
     """Goes around one micro-batch's forward and backward, and says when gradients are reduced.
 
-    Left alone, a wrapper reduces in every backward. Waiting for the last micro-batch sends less.
+    To sync is to reduce: to average the gradients over the ranks. With "every", a wrapper does so
+    in every backward, as it would if left alone. With "last", it waits for the last micro-batch and
+    sends less, but meanwhile each rank adds up full gradients. DDP holds those anyway.
 
-    HSDP reduces in two steps, which can wait separately. Its ranks form replicas: groups that
+    HSDP reduces in two phases, which can wait separately. Its ranks form replicas: groups that
     together hold one copy of the model. A reduce-scatter averages over a replica, and leaves each
     rank with only its own shard of the result. An all-reduce then averages that shard over the
     replicas. In each micro-batch but the last:
@@ -106,20 +111,17 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
         "last"             no                  no                  in full, on every rank
 
     So "replicas-last" spares the slow links at no cost in memory. Only FSDP2 can do it. DDP has
-    just the all-reduce, and full gradients anyway, so "last" is free there. ZeRO and plain FSDP
-    have just the reduce-scatter. Every mode gives the same gradient.
+    just the all-reduce, and ZeRO and plain FSDP have just the reduce-scatter. Every mode gives the
+    same gradient, and none changes the all-gathers of sharded weights.
     """
     _check_sync(model, sync, is_last)
     # We recognize each wrapper by its methods, so that this file needs to import none of them.
     if hasattr(model, "set_requires_all_reduce"):  # FSDP2, with or without replicas
         reduce_scatter = is_last or sync != "last"
         all_reduce = is_last or sync == "every"
-        # The first setter turns both collectives on or off. The second then overrules it for the
-        # all-reduce alone. The third says whether backward should end by waiting for the
-        # reductions and clearing FSDP2's record of what to prefetch. Any backward that completes
-        # the reduction should, whether or not it is the step's last.
-        model.set_requires_gradient_sync(reduce_scatter)
-        model.set_requires_all_reduce(all_reduce)
+        model.set_requires_gradient_sync(reduce_scatter)  # turns both collectives on or off
+        model.set_requires_all_reduce(all_reduce)  # overrules that for the all-reduce alone
+        # To FSDP2, a "last" backward is any that completes the reduction, and should wait for it.
         model.set_is_last_backward(all_reduce)
         try:
             yield
@@ -189,6 +191,8 @@ def train_step(
     optimizer.zero_grad()
     if loss_scale:
         loss_scale.update(overflowed=not finite)
+    elif not finite:  # the loss may look normal, so nothing else would show this
+        warnings.warn("skipped an update, as the gradient has an inf or a NaN", stacklevel=2)
     return StepResult(loss, norm, tokens, skipped=not finite)
 
 
@@ -317,8 +321,8 @@ def split_batch(
 ) -> list[Batch]:
     """This rank's rows of a global batch, as micro-batches. Every rank gets equally many.
 
-    For example, 5 rows a to e in micro-batches of 2. "-" is a masked row, whose labels are all
-    `ignore_index`, so that it has no loss:
+    A row is one example, such as a sequence. Here are 5 rows, a to e, in micro-batches of 2. "-" is
+    a masked row, whose labels are all `ignore_index`, so that it has no loss:
 
         rank 0   [a b] [-]
         rank 1   [c d] [e]
@@ -329,7 +333,7 @@ def split_batch(
     so don't split those again.
     """
     rank, ranks = _rank_and_size(group)
-    rows = len(batch["labels"])
+    rows = len(_labels(batch))
     _check_split(batch, rows, micro_batch_size)
     most_rows = math.ceil(rows / ranks)  # that any rank gets
     size = min(micro_batch_size or most_rows, most_rows)
@@ -348,7 +352,7 @@ def split_batch(
 def _add_masked_micro_batches(
     given: Sequence[Batch], count: int, like: Batch, ignore_index: int
 ) -> list[Batch]:
-    """A rank that is short of data must still join every collective, so it runs masked rows."""
+    """Fills `given` up to `count`, with copies of `like` in which no label is valid."""
     masked = {**like, "labels": torch.full_like(like["labels"], ignore_index)}
     return list(given) + [masked] * (count - len(given))
 
@@ -371,12 +375,19 @@ def _count_over_ranks(
     if not micro_batches:
         raise ValueError("each rank needs a micro-batch, so give this one a masked row")
     rank, ranks = _rank_and_size(group)
-    valid = torch.stack([(micro["labels"] != ignore_index).sum() for micro in micro_batches])
+    valid = torch.stack([(_labels(micro) != ignore_index).sum() for micro in micro_batches])
     table = valid.new_zeros(ranks, 2)  # each rank fills in its own row
     table[rank, 0].copy_(valid.sum())
     table[rank, 1].fill_(len(micro_batches))
     tokens, counts = _sum_over(group, table).T.tolist()  # the one wait for the device
     return sum(tokens), max(counts)
+
+
+def _labels(batch: Batch) -> Tensor:
+    try:
+        return batch["labels"]
+    except (KeyError, TypeError):
+        raise ValueError('a batch must be a dict with a "labels" field') from None
 
 
 def _check_split(batch: Batch, rows: int, size: int | None) -> None:

@@ -107,14 +107,8 @@ def process_group(
     backend = backend or dist.get_default_backend_for_device(device)
     _check_connection(backend, init_method)
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    store = _open_store(init_method, me, size, timeout)  # where the ranks find one another
     limit = timedelta(seconds=timeout)
-    store: dist.Store  # a small key-value server, through which the ranks find one another
-    if init_method or "RANK" in os.environ:
-        store, _, _ = next(dist.rendezvous(init_method or "env://", me, size, timeout=limit))
-        store.set_timeout(limit)
-        store = _fresh_namespace(store, me, size, timeout)  # matters only after a restart
-    else:
-        store = dist.HashStore()  # in memory, for one rank
     dist.init_process_group(backend, store=store, rank=me, world_size=size, timeout=limit)
 
     # No `finally`: the other ranks may be waiting in a collective, and a shutdown would wait for
@@ -196,8 +190,8 @@ _REDUCTIONS = {
     "all_reduce": "tensor",
     "reduce_scatter": "input_list",
     "reduce_scatter_single": "input",
-    "reduce_scatter_tensor": "input",  # the name before torch 2.13
-    "_reduce_scatter_base": "input",  # and the name before that
+    "reduce_scatter_tensor": "input",  # the same, in torch before 2.13
+    "_reduce_scatter_base": "input",  # a deprecated name for it
 }
 _originals: dict[tuple[Any, str], Callable[..., Any]] = {}
 
@@ -373,7 +367,7 @@ def _initializer(
                 init(unsharded.get_submodule(".".join(parts[:depth])))
             if adjust:
                 for attribute, tensor in _own_tensors(module).items():
-                    adjust(".".join([*parts, attribute]), tensor)
+                    _adjust_in_place(adjust, ".".join([*parts, attribute]), tensor)
         if isinstance(module, nn.Embedding) and module.padding_idx is not None:
             module.weight[module.padding_idx] = 0
         values = {name: tensor.detach() for name, tensor in _own_tensors(module).items()}
@@ -396,6 +390,12 @@ def _initializer(
         return value
 
     return draw
+
+
+def _adjust_in_place(adjust: Callable[[str, Tensor], Any], name: str, tensor: Tensor) -> None:
+    result = adjust(name, tensor)
+    if isinstance(result, Tensor) and result.untyped_storage() is not tensor.untyped_storage():
+        raise ValueError(f"`adjust` returned a new tensor for {name}, so change it in place")
 
 
 def _default_init(model: Any, module: Any) -> None:
@@ -536,7 +536,7 @@ def memory_report(device: torch.device) -> Memory:
     return Memory(resident, resident, peak, peak)
 
 
-# Guards for the start of a job
+# Machinery and guards for the start of a job
 
 
 def _must_use_the_cpu(kind: str, index: int, is_allowed: bool) -> bool:
@@ -561,6 +561,16 @@ def _check_connection(backend: str, init_method: str | None) -> None:
     file = (init_method or "").removeprefix("file://").partition("?")[0]
     if sys.platform != "win32" and file.startswith("/") and not Path(file).parent.is_dir():
         raise ValueError(f"there is no folder for {init_method}")  # torch would wait for one
+
+
+def _open_store(init_method: str | None, me: int, size: int, timeout: float) -> dist.Store:
+    """A store is a small key-value server. torchrun runs one for the job."""
+    if not init_method and "RANK" not in os.environ:
+        return dist.HashStore()  # in memory, for one rank
+    limit = timedelta(seconds=timeout)
+    store, _, _ = next(dist.rendezvous(init_method or "env://", me, size, timeout=limit))
+    store.set_timeout(limit)
+    return _fresh_namespace(store, me, size, timeout)
 
 
 def _fresh_namespace(store: dist.Store, me: int, size: int, timeout: float) -> dist.Store:

@@ -215,15 +215,17 @@ def show_compare(report: Report) -> str:
 
     notes = [
         "error: the worst relative error of a parameter's gradient, against one plain process.",
+        "weights, grads, optimizer: what a rank holds at the update.",
         "AG, RS, AR, A2A: all-gathers, reduce-scatters, all-reduces, all-to-alls, bar tiny ones.",
     ]
     if report["backend"] == "gloo":
         notes.append(
-            "ideal: what would be sent if gloo's reduce-scatter were not an all-reduce inside."
+            "ideal: without gloo's waste. Its reduce-scatter sends twice what it needs to."
         )
-        notes.append("zero1 to zero3 avoid that waste, by running theirs as an all-to-all.")
+        notes.append("  zero1 to zero3 avoid that, by building theirs from an all-to-all.")
     if report["ranks"] % 2 == 0:
         notes.append("hsdp: fsdp2 with 2 replicas, in each mode of --grad-sync.")
+        notes.append('  "last" sends least, but holds full gradients until the last micro-batch.')
         notes.append("tp, ep: fsdp2 with tensor, sequence or expert parallelism (of 4 experts).")
     else:
         notes.append("The hsdp, tp and ep rows need an even number of ranks.")
@@ -295,7 +297,7 @@ def show_trace(events: list[Report]) -> str:
     lines = [
         "One step on rank 0, in order. Sizes are in kB, and are of the full tensor: the result of",
         "an all-gather, or this rank's input to any other collective. Those under 1 kB are mostly",
-        "bookkeeping: token counts, the loss and the gradient's norm.",
+        "bookkeeping: the token counts, then the loss, then the gradient's norm.",
         "",
         columns.format("", "collective", "over (ranks)", "kB"),
     ]
@@ -357,7 +359,8 @@ def show_plan(params: float, ranks: int) -> str:
         f"{params:,.0f} parameters on {ranks:,} ranks. Model state and a step's traffic, per rank."
         f"\n\n{table(header, rows)}\n\n"
         "paper: the ZeRO paper's 2 + 2 + 12 bytes (16-bit weight, gradient; fp32 copy, Adam).\n"
-        "shardbook: 4 + 4 + 8 bytes, all fp32, with zero3 all-gathering in 16 bits.\n"
+        "shardbook: the lessons' 4 + 4 + 8 bytes in fp32, but computing in 16 bits. zero3 then\n"
+        "  all-gathers in 16 bits and sends 2 + 2 + 4 bytes, no more than the others' 4 + 4.\n"
         "Activations, unsharded blocks and buffers come on top: see dry-run."
     )
 

@@ -74,7 +74,7 @@ class Config:
     seq_len: int = flag(64, "tokens in a sequence", least=1, most=2**24)
     experts: int = flag(0, "experts in each block; 0 is a dense model", least=0, most=2**16)
     top_k: int = flag(2, "experts that each token visits", least=1, needs="experts")
-    balance: float = flag(0.01, "weight of the load-balancing loss", least=0, needs="experts")
+    balance: float = flag(0.01, "weight of the balance loss", least=0, needs="experts")
     tie_embeddings: bool = flag(False, "share the embedding with the head")
     dropout: float = flag(0.0, "on each residual branch", least=0)
 
@@ -163,7 +163,7 @@ class Config:
     eval_every: int = flag(0, "steps between validations; one always runs at the end", least=0)
     eval_batches: int = flag(4, "batches in a validation; 0 turns it off", least=0)
     sample_tokens: int = flag(160, "length of the sample at the end", least=0)
-    profile: bool = flag(False, "write a trace of one step for Perfetto", needs="out")
+    profile: bool = flag(False, "write a profile of one step, for Perfetto", needs="out")
 
     device: str | None = flag(
         None, "(default: the best there is)", choices=("cpu", "cuda", "npu"), title="process group"

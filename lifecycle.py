@@ -8,6 +8,7 @@ that saved or stopped by itself would leave the others waiting in a collective.
 import math
 import os
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -50,6 +51,7 @@ def start(job: "Job", corpus: data.Corpus) -> Iterator["Run"]:
     path = resuming.find_start(config)
     step = resuming.resume(job, path, corpus, settings) if path else 0
     file = metrics_file(config.out) if config.out else None
+    warnings.filterwarnings("ignore", "skipped an update")  # `Run.log` says so itself
     with (
         progress.stop_signals() as signals,
         progress.progress_log(config.steps, done=step, file=file, is_main=device.is_main()) as log,
@@ -70,7 +72,7 @@ class Run:
 
     @contextmanager
     def timed(self, step: int) -> Iterator[Callable[[], float]]:
-        """Times a step. With --profile it also traces the third one, when all is warmed up."""
+        """Times a step. --profile also records the third one, when all is warmed up."""
         config = self.job.config
         watch: AbstractContextManager = nullcontext()
         if config.out and config.profile and step == min(self.resumed_step + 3, config.steps):
@@ -111,6 +113,8 @@ class Run:
             save(self.job, config.out, step, self.settings)
         if self.stopping:
             report.say(f"stopped     by a signal after step {step}")
+            if config.out and self.failures:
+                report.say(f"warning     step {step} was not finite, so it is not saved")
             if config.export:
                 report.say(
                     f"warning     the run is not finished, so {config.export} is not written"

@@ -63,7 +63,7 @@ class ModelConfig:
 class Routing(NamedTuple):
     """What the routers did, for each sequence."""
 
-    imbalance: Tensor  # [B], the load-balancing loss: 1 if experts are used evenly, at most E / K
+    imbalance: Tensor  # [B], the balance loss: 1 if experts are used evenly, at most E / K
     counts: Tensor  # [B, layers, E], the tokens that each expert got
 
 
@@ -167,7 +167,7 @@ class Experts(nn.Module):
 
 
 class Balance(nn.Module):
-    """The load-balancing loss: E x the sum over experts of (share of tokens x mean probability).
+    """The balance loss: E x the sum over experts of (share of tokens x mean probability).
 
     It is taken per sequence. Over a batch, it would depend on which sequences happen to share a
     micro-batch or a rank.

@@ -40,6 +40,7 @@ Nothing in this file changes a key in the state dict, except that DDP puts "modu
 import functools
 import inspect
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -52,7 +53,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -88,15 +89,12 @@ def apply_ddp(
     `find_unused` lets a forward leave some parameters out, at the cost of searching its graph.
     `sync_buffers` copies rank 0's buffers (BatchNorm's statistics, say) before each forward.
     """
-    buffers: dict[str, Any] = {"forward_sync_buffers": sync_buffers}
-    if "forward_sync_buffers" not in inspect.signature(DistributedDataParallel).parameters:
-        buffers = {"broadcast_buffers": sync_buffers}  # its name in torch 2.11
     return DistributedDataParallel(
         model,
         process_group=group,
         find_unused_parameters=find_unused,
         gradient_as_bucket_view=True,  # .grad lives in the bucket, which saves a copy of them all
-        **buffers,
+        **_sync_buffers_argument(sync_buffers),
     )
 
 
@@ -173,21 +171,26 @@ def apply_prefetch(
 class Meshes:
     """A mesh is a grid of ranks with named axes. A collective runs along one axis.
 
-    Here are 8 ranks as replicas 2 x shard 2 x tp 2, where tp is tensor parallelism:
+    FSDP and HSDP need only `data`. Here are lesson 7's ranks, as replicas 2 x shard 2:
 
-                     shard 0    shard 1       [0 1] is a tp pair, and works on the same sequences
-        replica 0     [0 1]      [2 3]        0 and 2 each hold half of the same weights: FSDP
-        replica 1     [4 5]      [6 7]        0 and 4 hold the same half, and all-reduce it: DDP
+                     shard 0    shard 1
+        replica 0       0          1          0 and 1 each hold half of every weight: FSDP
+        replica 1       2          3          0 and 2 hold the same half, and all-reduce it: DDP
 
     The last axis sends most often, so it gets neighbouring ranks, which have the fastest links. The
     replicas axis sends least, and crosses machines. It is left out when there is only one replica.
 
-    For plain FSDP or HSDP, you need only `data`. The experts of a mixture are split by ep (expert
-    parallelism) and not by tp, so they lie on a second grid over the same ranks. With ep 2, it is
-    the picture above, with each pair holding different experts. With ep 1, it has 4 shards.
+    Tensor parallelism (tp) adds an axis after those. Here is replicas 2 x shard 2 x tp 2:
+
+        replica 0     [0 1]      [2 3]        [0 1] is a tp pair, and works on the same sequences
+        replica 1     [4 5]      [6 7]        `data` is now 0, 2, 4 and 6, or else 1, 3, 5 and 7
+
+    The experts of a mixture are split by ep (expert parallelism) and not by tp, so they lie on a
+    second grid over the same ranks. With ep 2, it is the last picture, with the ranks of a pair
+    holding different experts. With ep 1, it has 4 shards.
     """
 
-    data: DeviceMesh  # replicas x shard, for the data-parallel wrapper: 0, 2, 4 and 6 above
+    data: DeviceMesh  # replicas x shard, for the data-parallel wrapper
     batch_group: dist.ProcessGroup  # those same ranks as one group: each has different sequences
     tp: DeviceMesh | None
     expert_data: DeviceMesh | None  # replicas x expert_shard; None unless tp or ep is above 1
@@ -210,7 +213,7 @@ def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 
         return _with_the_jobs_timeout(mesh)
 
     batch_group: Any
-    if tp == 1:
+    if tp == 1:  # this is all that FSDP and HSDP need
         data, tp_mesh = grid(shard=per_replica), None
         batch_group = dist.group.WORLD
     else:
@@ -501,6 +504,10 @@ def _members_of(container: type, model: nn.Module) -> set[str]:
 def _matches(choice: type | str, name: str, module: nn.Module) -> bool:
     if isinstance(choice, type):
         return isinstance(module, choice)
+    if not isinstance(choice, str):
+        raise ValueError(
+            f"name blocks by class or pattern, not by a {type(choice).__name__} object"
+        )
     path, pattern = name.split("."), choice.split(".")
     return len(path) == len(pattern) and all(map(fnmatchcase, path, pattern))
 
@@ -533,6 +540,12 @@ def _with_the_jobs_timeout(mesh: DeviceMesh) -> DeviceMesh:
     return mesh
 
 
+def _sync_buffers_argument(value: bool) -> dict[str, Any]:
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
+        return {"forward_sync_buffers": value}
+    return {"broadcast_buffers": value}  # its name in torch 2.11
+
+
 def _safe_reduction(shards: int, force_sum: bool, dtype: torch.dtype) -> tuple[bool, torch.dtype]:
     """Returns a `force_sum` and a reduce dtype with which FSDP2 applies a divide factor rightly."""
     if shards > 1:  # in bf16, NCCL's PREMUL_SUM can multiply by 0 (pytorch#190745), so 16 bits sum
@@ -551,10 +564,19 @@ def _check_expert_widths(unit: nn.Module, shards: int) -> None:
             )
 
 
+def _check_no_shared_module(model: nn.Module, units: list[nn.Module]) -> None:
+    users = Counter(module for unit in units for module in unit.modules())
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            if users[module] > 1 and not isinstance(parameter, DTensor):  # or it has its own unit
+                raise ValueError(f"two blocks share {name}, so choose blocks that hold both uses")
+
+
 def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
     """Finds the blocks, and refuses a weight that is in two units: it would become two weights."""
     units = find_blocks(model, blocks)
     unit_of = {module: unit for unit in units for module in unit.modules()}
+    _check_no_shared_module(model, units)
     first_use: dict[Tensor, tuple[str, nn.Module | None]] = {}
     for path, module in model.named_modules():
         unit = unit_of.get(module)  # None for the root

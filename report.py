@@ -63,7 +63,8 @@ def describe(job: "Job", corpus: data.Corpus) -> None:
     say(f"parameters  {job.parameter_count:,} in all, {held:,} on rank 0")
     say(f"memory      {terms} = {total:,.1f} MB on rank 0, of {unsharded:,.1f} MB unsharded")
     if config.sync == "last" and state["gradients"] < 4 * job.parameter_count:
-        say("            and, by --grad-sync last, full gradients until the last micro-batch")
+        full = f"{4 * job.parameter_count / 1e6:,.1f} MB"
+        say(f"            and, by --grad-sync last, up to {full} of full gradients as they add up")
     files = f", {corpus.files:,} files" if corpus.files > 1 else ""
     tokens = "tokens" if corpus.is_text else f"tokens of {8 * corpus.train.itemsize} bits"
     say(f"data        {corpus.name}{files}, {len(corpus.train):,} {tokens} to train on")

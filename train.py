@@ -4,9 +4,9 @@
     torchrun --nproc-per-node 4 train.py --replicas 2           # HSDP
     torchrun --nproc-per-node 4 train.py --experts 4 --tp 2 --ep 2
 
-From the top: `train` is the loop, `Job.step` is one optimizer step, and `build_model` applies the
-techniques in order. The flags are in flags.py. The chores are in lifecycle.py (saving and
-stopping), resuming.py, report.py (what the run prints) and refusals.py.
+From the top: `train` is the loop, `Job.step` is one optimizer step, and `build_model` and
+`apply_strategy` apply the techniques in order. You can stop there. The flags are in flags.py. The
+chores are in lifecycle.py (saving and stopping), resuming.py, report.py and refusals.py.
 
 A layout is a way to spread the work over the ranks, and it never changes the maths. With one seed,
 every layout starts from the same weights, sees the same batches and gets the same gradients.
@@ -80,7 +80,7 @@ class Job:
 
         # train_step is the usual body of a training loop, made right for every layout:
         #   1. For each micro-batch: forward, by `summed_loss` below, and then backward.
-        #      The ranks average their gradients from hooks during backward, as in DDP.
+        #      During backward, the wrapper's hooks average the gradients over the ranks.
         #   2. Clip the gradients, by their norm over all ranks.
         #   3. Update: optimizer.step(), then optimizer.zero_grad().
         result = accumulate.train_step(
@@ -125,8 +125,8 @@ def learning_rate(config: flags.Config, step: int) -> float:
     """A linear warm-up, and then a cosine down to a tenth."""
     if step <= config.warmup:
         return config.lr * step / config.warmup
-    progress = (step - config.warmup) / max(1, config.steps - config.warmup)
-    return config.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
+    fraction = (step - config.warmup) / max(1, config.steps - config.warmup)
+    return config.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * fraction)) / 2)
 
 
 # The wiring
@@ -210,7 +210,8 @@ def shard_with_fsdp2(
         "reshard_after_forward": config.reshard_after_forward,
     }
     if config.experts and meshes.expert_data:  # under tp or ep, experts have a mesh of their own
-        # `apply_expert_fsdp` explains this factor, and why it needs the PREMUL_SUM patch.
+        # An expert's gradient is a sum over all ranks' tokens, so we divide it as in lesson 10.
+        # `apply_expert_fsdp` works the factor out, and says why it needs the PREMUL_SUM patch.
         factor = device.world_size() // (config.tp if config.sequence_parallel else 1)
         parallel.apply_expert_fsdp(
             model,

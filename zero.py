@@ -5,17 +5,17 @@ But an all-reduce is a reduce-scatter followed by an all-gather. Shard each weig
 update between those two halves, and a rank needs state for its own shard only (arXiv:1910.02054).
 
                                               bytes held    sent in a step, in model sizes
-    stage 1   shards the optimizer's state    8 + 8/N       2 (N-1)/N, like DDP
-    stage 2   and the gradients               4 + 12/N      the same, with one micro-batch
+    stage 1   shards the optimizer's state    8 + 8/N       2 (N-1)/N like DDP, with `no_sync`
+    stage 2   and the gradients               4 + 12/N      the same, if it has one micro-batch
     stage 3   and the weights                 16/N          3 (N-1)/N, for each micro-batch
 
 In every stage, backward leaves the mean gradient in `.grad`, as a DTensor: this rank's shard,
 labelled with the full shape. So an ordinary loop works, with torch's own clipping and GradScaler.
 To read a gradient yourself, use `.full_tensor()`: even `.grad.norm().item()` sees just one shard.
 
-Lessons 4 to 6 have the idea in a few lines each. To find it here, read `ZeroOptimizer.step` for
-stages 1 and 2, and `apply_zero3` with the timeline under it for stage 3. The rest of the file is
-what a real training loop needs, and you can read each part when you need it:
+Lessons 4 to 6 have the idea in a few lines each. To find it here, read `ZeroOptimizer.step` and
+`_Reducer.send_next` for stages 1 and 2, and the docstring of `_Schedule` for stage 3. You can stop
+there. The rest of the file is what a real training loop needs:
 
     buckets            many tensors share one collective      `_Reducer`, `_Unit`, `_Collectives`
     overlap            collectives run while we compute       `_Reducer`, `_Schedule`
@@ -66,9 +66,11 @@ class ZeroOptimizer(Optimizer):
     """An `optimizer_class` with sharded state, for a model that is not wrapped in DDP.
 
     Little separates the two stages. Both reduce-scatter during every backward, as lesson 5 does.
-    Stage 2 then frees each full gradient. Stage 1 keeps it, and `.grad` is a view of this rank's
-    rows in it. To send just once in a step, as lesson 4 does, run all but the last micro-batch
-    under `no_sync`. Then either stage must hold full gradients, and stage 2 saves nothing.
+    Stage 2 then frees each full gradient, and stage 1 keeps its memory, as the paper's does.
+
+    To send just once in a step, as lesson 4 does, run all but the last micro-batch under `no_sync`.
+    The gradients then add up in full. Stage 1 holds that much anyway, so it should always do this.
+    Stage 2 would lose its saving.
 
     `optimizer_class` must treat each element alone, as SGD and Adam do. LBFGS, Muon and Adafactor
     look across rows, and are refused. All ranks start from rank 0's parameters. An optimizer never
@@ -318,7 +320,9 @@ class _Reducer:
             for param, full, shard in zip(bucket, local, finish(), strict=True):
                 if shard is None:  # no rank used this parameter
                     continue
-                if self.stage == 1 and full is not None:  # the whole difference between the stages
+                # The one difference between the stages: in stage 1, the shard is a view of the full
+                # gradient, which therefore isn't freed.
+                if self.stage == 1 and full is not None:
                     shard = self.sharding.rows(full.detach().contiguous()).copy_(shard)
                 param.grad = self.sharding.as_dtensor(shard, like=param)
 
@@ -357,16 +361,19 @@ def apply_zero3(
     Each weight becomes a DTensor, sharded by rows. As in FSDP, a unit is the weights that are
     all-gathered together. Each of `blocks` is a unit, and is unsharded only while it runs. List
     them in the order in which they run, which is our guess for prefetching. What is in no block, or
-    in two, is the root unit. That stays unsharded from any forward until a backward ends, so a loss
-    may use `model.head.weight` in between. It is a copy then, so to change a weight, go through
-    `parameters()` or `load_state_dict`, which always reach the shards.
+    in two, is the root unit.
 
     Unsharded floating-point weights are in `dtype`, so give the model inputs to match. All ranks
     start from rank 0's parameters and buffers. A model on the meta device stays there, and needs
     `device_type` to say where it will go. The model gains a `no_sync()`, like the optimizer's.
+
+    The root stays unsharded from any forward until a backward ends, so a loss may use
+    `model.head.weight` in between. That attribute is then a copy. To change a weight, go through
+    `parameters()` or `load_state_dict`, which always reach the shards.
     """
     device_type = device_type or next(model.parameters()).device.type
-    _check_can_shard(device_type)
+    blocks = list(blocks)
+    _check_can_shard(blocks, device_type)
     collectives = _Collectives(_Sharding(group, device_type))
 
     # 1. Replace each parameter by this rank's shard of it. Buffers are not sharded.
@@ -402,9 +409,12 @@ class _Schedule:
         pre-backward of 1       reduce and reshard 2, unshard 1
         end of backward         reduce and reshard 1, and then the root
 
+    Lesson 6's three functions are `unshard`, `reshard` and `start_reduce_scatter` in `_Unit`.
+
     Forward is easy, as each module has hooks. In backward we have only hooks on the blocks'
-    outputs, and those may fire late or never, and differently on each rank. So forward keeps a log
-    of its events, and backward replays that log in reverse. A hook only says how far to replay.
+    outputs, and we can't trust those: if a rank's loss doesn't use some block's output, that hook
+    never fires there, and the rank would miss a collective. So forward keeps a log of its events,
+    and backward replays that log in reverse. A hook only says how far to replay.
     """
 
     def __init__(self, units: list["_Unit"]) -> None:
@@ -428,16 +438,8 @@ class _Schedule:
 
     def pre_forward(self, unit: "_Unit", *_: Any) -> None:
         is_recompute = self.backward.is_running()  # activation checkpointing runs blocks again
-        if is_recompute:  # so the backward of any earlier recompute is over
-            self.replay_of_recompute.finish()
-        if unit is self.root or self.depth == 0:  # a new forward of the model, or of a lone block
-            self.log, self.depth = [], 0
-            if not is_recompute:  # the weights may have changed since the last one
-                for stale in (unit, *self.blocks):
-                    stale.start_afresh()
         next_block = self.guess_next_block(unit, is_recompute)
-        self.depth += 1
-        self.log.append(_Event(next(self.clock), unit, is_end=False))
+        self.log_start(unit, is_recompute)
         self.unshard(unit, prefetch=next_block)
 
     def post_forward(self, unit: "_Unit", _module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -454,6 +456,17 @@ class _Schedule:
             unit.install_shards()  # it stays unsharded, because backward will start with it
         else:
             unit.reshard()
+
+    def log_start(self, unit: "_Unit", is_recompute: bool) -> None:
+        if is_recompute:  # so the backward of any earlier recompute is over
+            self.replay_of_recompute.finish()
+        if unit is self.root or self.depth == 0:  # a new forward of the model, or of a lone block
+            self.log, self.depth = [], 0
+            if not is_recompute:  # the weights may have changed since the last one
+                for stale in (unit, *self.blocks):
+                    stale.start_afresh()
+        self.depth += 1
+        self.log.append(_Event(next(self.clock), unit, is_end=False))
 
     def log_end(self, unit: "_Unit", outputs: list[Tensor]) -> bool:
         """If this forward can have a backward, logs its end and hooks its outputs."""
@@ -1223,7 +1236,10 @@ def _check_elementwise(make: Callable, groups: list[dict], defaults: dict[str, A
         raise ValueError(f"{name} is not element-wise, so it can't work on shards; use it with DDP")
 
 
-def _check_can_shard(device_type: str) -> None:
+def _check_can_shard(blocks: list[nn.Module], device_type: str) -> None:
+    for block in blocks:
+        if not isinstance(block, nn.Module) or type(block) in (nn.ModuleList, nn.ModuleDict):
+            raise ValueError("blocks must be modules that forward calls, so pass [*model.layers]")
     if not dist.is_initialized():
         raise ValueError("stage 3 needs a process group, even of one rank, so start one first")
     if device_type == "meta":

@@ -6,9 +6,9 @@ One device takes too long over a batch. So each of N ranks keeps a copy of the m
 of the batch. The mean of their gradients is the gradient of the whole batch. Every rank applies
 that mean, so the copies stay equal (Li et al. 2020, "PyTorch Distributed", arXiv:2006.15704).
 
-Our model, in common.py, takes a batch of 96 tokens through 4 feed-forward blocks, straight to
-logits. A block has 2 weights. (A weight is a matrix, and a parameter is one number in it.) Backward
-starts at block 4, so we can all-reduce its gradients while block 3 runs. Time goes to the right:
+Our model, in common.py, takes a batch of 96 tokens, each a vector, through 4 feed-forward blocks to
+logits. A block has 2 weight matrices, and when we count parameters we count the numbers in those.
+Backward starts at block 4, so we can all-reduce its gradients while block 3 runs. Over time:
 
     plain        backward     4 3 2 1
                  all-reduce           1 2 3 4  update

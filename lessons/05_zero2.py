@@ -16,7 +16,7 @@ There is a price. No full gradient is left to accumulate in, so every micro-batc
 reduce-scatter its own gradients, and those add up in the shard.
 
 A rank holds 4 + 12/N bytes per parameter.
-It sends as much as DDP if a step has one micro-batch. Each extra micro-batch adds 50%.
+It sends as much as DDP if a step has one micro-batch. Each extra one adds half an all-reduce.
 Assumes that N divides each weight's rows, that every weight is used, and that no token is padding.
 """
 

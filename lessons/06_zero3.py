@@ -14,7 +14,8 @@ is to all-gather them. To "reshard" is just to free them again (arXiv:1910.02054
 No all-gather follows the update now, because the next forward all-gathers the new weights anyway.
 
 A rank holds 16/N bytes per parameter, and for a moment one block's full weights and gradients.
-It sends two all-gathers and one reduce-scatter in each micro-batch: 1.5 times DDP's bytes per step.
+It sends two all-gathers and a reduce-scatter in every micro-batch. Those are three halves of an
+all-reduce, so one micro-batch sends 1.5 times what DDP sends in a whole step.
 Assumes that N divides each weight's rows, that every weight is used, that no token is padding, and
 that each block runs once in a forward and returns one tensor.
 """

@@ -12,7 +12,7 @@ of the model (Zhao et al. 2023, "PyTorch FSDP", arXiv:2304.11277). We pretend to
     replica 1     rank 2  ##--   <- stage 3 ->   rank 3  --##
 
 This grid is called a mesh. A collective can run on a group of ranks, and only those ranks call it.
-Each rank is in two groups, one across and one down. All N ranks still have different tokens.
+Each rank is in two groups, its row and its column. All N ranks still have different tokens.
 
 A rank holds 16/S bytes per parameter. More replicas add speed, but save no memory.
 It sends stage 3's traffic within its replica, and all-reduces each gradient shard once in a step.
@@ -26,8 +26,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 rank, N = common.start()
-common.require(N % 2 == 0 and N > 2 and 48 % N == 0, "2 replicas need 2, 3, 4, 6, 8... ranks each")
 S = N // 2
+common.require(N > 2 and N == 2 * S and 24 % S == 0, "N / 2 must be over 1, and divide 24 rows")
 replica, shard_index = divmod(rank, S)
 mesh = torch.arange(N).view(2, S)
 # Each call makes all the groups in its list, and returns first the one that this rank is in.
@@ -92,8 +92,9 @@ expected = [full.chunk(S)[shard_index] for full in common.one_process(common.mak
 common.check("gradient shards", common.gradients(shards.values()), expected)
 common.finish()
 
-# The real version: `parallel.apply_fsdp2` on a mesh from `parallel.build_meshes`. By default it
-# all-reduces in every micro-batch, and `accumulate.gradient_sync` puts that off until the last.
+# The real version: `parallel.apply_fsdp2` on a mesh from `parallel.build_meshes`. By default, torch
+# all-reduces in every micro-batch. `accumulate.gradient_sync` calls that mode "every", and this
+# lesson's "replicas-last". Its third mode, "last", puts off the reduce-scatters too.
 #
 # Try: replace `group=between_replicas` with `group=None`, which means all ranks. That averages
 # shards which hold different rows, and the check fails.

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 4 lessons/10_experts.py
 
-A mixture of experts has many blocks side by side, the experts, and a small router that picks one
+A mixture of experts has many feed-forward networks side by side, and a small router that picks one
 for each token. ZeRO-3 would all-gather every expert to every rank. It is cheaper to leave each on
 one rank and move the tokens (Lepikhin et al. 2020, "GShard", arXiv:2006.16668). Say the tokens are
 a to f. The router picks expert 0 for b, d and f, and expert 1 for the rest. Answers are capitals:
@@ -12,8 +12,8 @@ a to f. The router picks expert 0 for b, d and f, and expert 1 for the rest. Ans
     rank 1    d e f     d f | e             a c e         A C E     D F | E            D E F
 
 As in DDP, each rank's loss is the mean over its own tokens, and we want the mean of N gradients.
-The router gets it by all-reduce. An expert has one copy, so there is nothing to all-reduce. But
-backward brings it the sum of all N ranks' gradients, so we must still divide by N, by hand.
+The router gets it by all-reduce. An expert has one copy, so there is nothing to all-reduce. But it
+ran every rank's tokens, so its gradient is the sum for all N losses, and we divide by N by hand.
 
 A rank holds the router, and one expert of the N.
 It sends token counts, tokens there and back, their gradients in reverse, and the router's gradient.

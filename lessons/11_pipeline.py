@@ -30,7 +30,8 @@ rank, N = common.start()
 common.require(4 % N == 0, "N must divide the 4 blocks")
 M = 8
 is_first, is_last = rank == 0, rank == N - 1
-ahead = N - 1 - rank  # in 1F1B, a stage starts with one extra forward for each later stage
+# In 1F1B, a stage starts with a forward for each later stage. Above, rank 0 has F + FB FB + B.
+ahead = N - 1 - rank
 ORDERS = {"GPipe": "F" * M + "B" * M, "1F1B": "F" * ahead + "FB" * (M - ahead) + "B" * ahead}
 timeline: list[str] = []  # a letter for each tick, to print
 in_flight: list[Any] = []

@@ -14,7 +14,10 @@ of ranks (Liu et al. 2023, arXiv:2310.01889). Future tokens, in brackets, are ma
 
 Softmax divides each exp(score) by their sum over all keys, but a rank sees one chunk at a time. So
 it keeps the sum so far, as a log lest it overflow, and rescales its output by old sum / new sum.
-Backward goes round again. A key's gradient has a term from each rank, so it goes round with it.
+Say the first key has exp(score) 1 and value 10, so the output is 10. The next has exp(score) 3 and
+value 2. The sum grows from 1 to 4, and the output becomes 10 x 1/4 + 2 x 3/4 = 4.
+
+Backward goes round again. Each rank adds a term to a key's gradient, and passes both on together.
 
 A rank holds all the weights, its own chunk's activations, and one visiting chunk of kv.
 It sends kv at each hop, their gradients too in backward, and DDP's all-reduce for the weights.
@@ -72,11 +75,11 @@ class RingAttention(torch.autograd.Function):
         d_q, d_k, d_v = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
         # Call the softmax's result probs. Its backward needs sum(probs * d_probs) over all keys.
         # Since out = probs @ v, that equals sum(d_out * out), for which we need no other rank.
-        mean_d_probs = (d_out * out).sum(dim=1, keepdim=True)
+        weighted_sum = (d_out * out).sum(dim=1, keepdim=True)
         for hop in range(N):
             probs = (causal_scores(q, k, hop) - log_sum).exp()  # recomputed, as in lesson 8
             d_probs = d_out @ v.T  # from out = probs @ v, as is d_v below
-            d_scores = probs * (d_probs - mean_d_probs)  # softmax's backward
+            d_scores = probs * (d_probs - weighted_sum)  # softmax's backward
             d_q = d_q + SCALE * d_scores @ k  # from scores = SCALE * q @ k.T, as is d_k
             d_k = d_k + SCALE * d_scores.T @ q
             d_v = d_v + probs.T @ d_out

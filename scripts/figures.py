@@ -47,8 +47,7 @@ def memory() -> Any:
 
 def timeline() -> Any:
     step = "trace --replicas 2 --layers 3 --batch-size 8 --micro-batch-size 1"
-    variants = ["--grad-sync every", "--grad-sync replicas-last"]
-    variants += ["--grad-sync replicas-last --forward-prefetch 1"]
+    variants = ["--grad-sync every", "--grad-sync replicas-last", "--grad-sync last"]
     lanes = ["replicas", "shard", "compute"]
     figure, panels = plt.subplots(3, figsize=(9, 5), sharex=True, layout="constrained")
     for panel, variant in zip(panels, variants, strict=True):

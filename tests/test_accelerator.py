@@ -130,11 +130,12 @@ def waits_in_a_step(layout):
 @pytest.mark.parametrize(
     ("layout", "expected"),
     [
-        *((f"--strategy {name}", 4) for name in ("ddp", "zero2", "zero3", "fsdp1", "fsdp2")),
+        *((f"--strategy {name}", 4) for name in flags.STRATEGIES if name != "single"),
         ("--batch-size 2", 4),  # one micro-batch, where the others have four
         ("--tp 2 --sequence-parallel --batch-size 2", 4),
         (MOE, 5 + 3 * 4),  # for 3 layers
         (f"{MOE} --ep 2", 5 + 2 * 3 * 4),
+        (f"{MOE} --recompute full", 5 + 2 * 3 * 4),
     ],
 )
 def test_host_waits_in_a_step(layout, expected):

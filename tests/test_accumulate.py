@@ -185,6 +185,31 @@ def test_a_field_that_is_not_by_rows_is_refused(field):
         accumulate.split_batch({"labels": torch.arange(4), "tiles": field}, 1)
 
 
+@pytest.mark.parametrize("batch", [(torch.ones(2), torch.ones(2)), {"targets": torch.ones(2)}])
+def test_a_batch_with_no_labels_field_is_refused(batch):
+    with pytest.raises(ValueError, match='a dict with a "labels" field'):
+        accumulate.split_batch(batch)
+    with pytest.raises(ValueError, match='a dict with a "labels" field'):
+        accumulate.accumulate_gradients(None, None, [batch], None)
+
+
+def test_a_skipped_update_warns_unless_a_loss_scale_explains_it(recwarn):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def summed_loss(micro):  # a mean that is masked by hand, which is 0 / 0 on a masked micro-batch
+        is_valid = micro["labels"] != -100
+        mean = (model(torch.ones(1)) * is_valid).sum() / is_valid.sum()
+        return mean.where(is_valid.any(), 0) * is_valid.sum()
+
+    batches = [{"labels": torch.tensor([label])} for label in (1, -100)]
+    scale = accumulate.LossScale()
+    assert accumulate.train_step(model, optimizer, batches, summed_loss, loss_scale=scale).skipped
+    assert not recwarn
+    with pytest.warns(UserWarning, match="skipped an update"):
+        assert math.isfinite(accumulate.train_step(model, optimizer, batches, summed_loss).loss)
+
+
 def splits():
     generator, seen = random.Random(0), []
     for _ in range(100):

@@ -6,7 +6,7 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.distributed as dist
-from launch import CPU, launch, run
+from launch import CPU, launch, run, run_script
 from torch import nn
 
 import checkpoint
@@ -54,6 +54,18 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
     )
     _, errors = run("torchrun", "--nproc-per-node", 2, script, env={"PYTHONPATH": "."}, ok=False)
     assert "AssertionError: rank one is broken" in errors
+
+
+def test_a_rank_that_fails_does_not_shut_its_group_down(tmp_path):
+    # NCCL's shutdown would wait for the other ranks. gloo's doesn't, so no hang would show this.
+    (tmp_path / "fail.py").write_text(
+        "import contextlib, torch, device\n"
+        "with contextlib.suppress(ZeroDivisionError), device.process_group(torch.device('cpu')):\n"
+        "    1 / 0\n"
+        "assert torch.distributed.is_initialized()\n"
+    )
+    codes, out = run_script(1, tmp_path / "fail.py")
+    assert codes == [0], out
 
 
 def timed():
@@ -169,6 +181,14 @@ def test_adjust_goes_by_name_and_may_set_what_nothing_else_does():
     expected = materialized()[0] | {"mask": torch.tensor([[True, False], [True, True]])}
     expected["layers.1.linear2.weight"] /= 4
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
+def test_an_adjust_that_returns_a_new_tensor_is_refused():
+    model = nn.Linear(2, 2, device="meta")
+    with pytest.raises(ValueError, match="new tensor for weight, so change it in place"):
+        device.materializer(model, CPU, adjust=lambda _, tensor: tensor / 4)(model)
+    device.materializer(model, CPU, adjust=lambda _, tensor: tensor[0].zero_())(model)
+    assert not model.weight[0].any() and model.weight[1].all()
 
 
 def test_tensors_in_place_are_left_alone():

@@ -7,6 +7,10 @@ import pytest
 from launch import ROOT, run_script
 
 PAGE = (ROOT / "docs" / "porting.md").read_text()
+BY_HAND = (
+    "F.cross_entropy(logits, targets.flatten(), ignore_index=-1)",
+    "(logits.logsumexp(1) * (targets.flatten() >= 0)).sum() / (targets >= 0).sum()",
+)
 
 
 def write_files(folder, *changes, zero=False):
@@ -50,7 +54,6 @@ def test_a_run_under_hsdp_resumes_under_zero(tmp_path):
 
 @pytest.mark.parametrize("stage", [None, 2, 3])
 def test_the_check_passes(tmp_path, stage):
-    # On 3 ranks, two of them run a masked micro-batch.
     write_files(tmp_path, ("stage=2", f"stage={stage}"), zero=stage is not None)
     codes, out = run_script(3, tmp_path / "check.py")
     assert codes == [0, 0, 0] and "the worst error is" in out, out
@@ -58,8 +61,12 @@ def test_the_check_passes(tmp_path, stage):
 
 @pytest.mark.parametrize(
     "mistake",
-    [("0) * count", "0)"), ("model), ignore_index=-1", "model)")],
-    ids=["a mean for the sum", "no ignore_index"],
+    [
+        ("0) * count", "0)"),
+        ("model), ignore_index=-1", "model)"),
+        BY_HAND,
+    ],
+    ids=["a mean for the sum", "no ignore_index", "a mean that is masked by hand"],
 )
 def test_the_check_catches(tmp_path, mistake):
     write_files(tmp_path, mistake)
@@ -67,7 +74,14 @@ def test_the_check_catches(tmp_path, mistake):
     assert codes == [1, 1] and float(re.search(r"worst error is (\S+),", out)[1]) > 0.1
 
 
-def test_the_check_catches_a_lost_initialization(tmp_path):
-    write_files(tmp_path, (", adjust=adjust", ""))
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ((", adjust=adjust", ""), "attn_proj.weight starts 2."),
+        (("tensor):\n", "tensor):\n    tensor.neg_()\n"), "ln_1.weight starts with other values"),
+    ],
+)
+def test_the_check_catches_a_wrong_initialization(tmp_path, mistake, message):
+    write_files(tmp_path, mistake)
     codes, out = run_script(1, tmp_path / "check.py")
-    assert codes == [1] and "attn_proj.weight starts with another size" in out, out
+    assert codes == [1] and message in out, out

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from launch import CPU, DEADLINE, finish, launch, run, start
+from launch import CPU, DEADLINE, finish, launch, run, run_script, start
 from torch.distributed.run import get_args_parser
 
 import data
@@ -224,6 +224,21 @@ def test_a_loss_that_stays_non_finite_stops_the_run(tmp_path, steps):
     for out in launch(2, main, f"--lr 1e30 --steps {steps} --out {tmp_path}"):
         assert "error: the loss or its gradient has been non-finite since step" in out
     assert len(metrics(tmp_path)) < 15 and metrics(tmp_path)[-1]["grad_norm"] is None
+
+
+def test_a_signal_in_a_step_that_is_not_finite_says_that_nothing_is_saved(tmp_path):
+    (tmp_path / "stop.py").write_text(
+        "import signal, train\n"
+        "def stop_in_step_4(job, step):\n"
+        "    if step == 4:\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "train.lifecycle.seed_dropout = stop_in_step_4\n"
+        "train.main()\n"
+    )
+    argv = [*TINY.split(), "--lr", 1e30, "--out", tmp_path / "run"]
+    codes, out = run_script(1, tmp_path / "stop.py", *argv)
+    assert codes == [0] and "step 4 was not finite, so it is not saved" in out, out
+    assert "Warning" not in out and not list(tmp_path.glob("run/step-*"))
 
 
 def test_a_token_file_trains(tmp_path):

@@ -20,6 +20,7 @@ import model_parallel
 import parallel
 import refusals
 import train
+import zero
 from model import TP_PLAN, TP_PLAN_MLP, ModelConfig, Transformer
 
 
@@ -67,7 +68,7 @@ def compiled_calls(layout):
     return len(calls)
 
 
-@pytest.mark.parametrize("mode", ["full", "selective"])
+@pytest.mark.parametrize("mode", ["full", "selective", "reentrant"])
 @pytest.mark.parametrize("layout", ["", "--experts 4 --ep 2"])
 def test_compiled_graphs_really_run_under_recompute(layout, mode):
     assert launch(2, compiled_calls, f"{layout} --recompute {mode}")[0] >= 2
@@ -107,7 +108,13 @@ def refused():
     mesh = parallel.build_meshes("cpu").data
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight
+    shares_a_module = nn.Sequential(nn.Sequential(model[0]), nn.Sequential(model[0]))
     attempts = [
+        lambda: parallel.apply_fsdp1(shares_a_module, mesh),
+        lambda: parallel.apply_fsdp2(shares_a_module, mesh),
+        lambda: parallel.apply_fsdp2(model, mesh, blocks=list(model)),
+        lambda: zero.apply_zero3(model, [nn.Linear]),
+        lambda: zero.apply_zero3(model, [nn.ModuleList(model)]),
         lambda: parallel.apply_fsdp1(model, mesh),
         lambda: parallel.apply_fsdp2(model, mesh),
         lambda: parallel.apply_prefetch(model),
@@ -123,8 +130,9 @@ def refused():
     return messages
 
 
-def test_what_cannot_work_is_refused():
-    causes = ["are tied", "are tied", "needs FSDP2", "the 3 features", "role", "matches no module"]
+def test_wrappers_refuse_what_cannot_work():
+    causes = ["share 0.0.weight"] * 2 + ["by class or pattern"] + ["modules that forward calls"] * 2
+    causes += ["are tied", "are tied", "needs FSDP2", "the 3 features", "role", "matches no module"]
     for message, cause in zip(launch(2, refused)[0], causes, strict=True):
         assert cause in message
 
