@@ -1,9 +1,9 @@
 """Text or token files, turned into batches that depend on the seed and the step alone.
 
-There is no sampler and no cursor. Step n draws its windows from a generator seeded with
+There is no sampler and no cursor. Step n draws its sequences from a generator seeded with
 (seed, n), so every rank draws the same global batch and nothing is sent. A run that resumes on
 another number of ranks needs only its step to see what an unbroken run would have seen. The price
-is that windows are drawn with replacement: there are no epochs.
+is that sequences are drawn with replacement: there are no epochs.
 
     from data import load_corpus
 
@@ -220,8 +220,8 @@ def _files_under(folder: Path, seen: set[Any]) -> list[Path]:
             files += _files_under(path, seen)
         elif path.suffix.lower() in TOKEN_SUFFIXES:
             raise DataError(
-                f"{path} is a token file in a folder, and shards of tokens are not joined, "
-                "so name one such file directly"
+                f"{path} is a token file in a folder, and such files are not joined, "
+                "so name it directly or move it out"
             )
         else:
             seen.add(_identity(path))

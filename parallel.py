@@ -548,7 +548,8 @@ def _sync_buffers_argument(value: bool) -> dict[str, Any]:
 
 def _safe_reduction(shards: int, force_sum: bool, dtype: torch.dtype) -> tuple[bool, torch.dtype]:
     """Returns a `force_sum` and a reduce dtype with which FSDP2 applies a divide factor rightly."""
-    if shards > 1:  # in bf16, NCCL's PREMUL_SUM can multiply by 0 (pytorch#190745), so 16 bits sum
+    if shards > 1:
+        # In bf16, NCCL's PREMUL_SUM can multiply by 0 (pytorch#190745). So only fp32 may use it.
         return force_sum or dtype != torch.float32, dtype
     # One shard has no reduce-scatter, and so no PREMUL_SUM: FSDP2 just divides. But it divides
     # twice if it is forced to sum, or reduces in fp16. So we ask for neither.
@@ -568,15 +569,16 @@ def _check_no_shared_module(model: nn.Module, units: list[nn.Module]) -> None:
     users = Counter(module for unit in units for module in unit.modules())
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
-            if users[module] > 1 and not isinstance(parameter, DTensor):  # or it has its own unit
+            has_its_own_unit = isinstance(parameter, DTensor)
+            if users[module] > 1 and not has_its_own_unit:
                 raise ValueError(f"two blocks share {name}, so choose blocks that hold both uses")
 
 
 def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
     """Finds the blocks, and refuses a weight that is in two units: it would become two weights."""
     units = find_blocks(model, blocks)
-    unit_of = {module: unit for unit in units for module in unit.modules()}
     _check_no_shared_module(model, units)
+    unit_of = {module: unit for unit in units for module in unit.modules()}
     first_use: dict[Tensor, tuple[str, nn.Module | None]] = {}
     for path, module in model.named_modules():
         unit = unit_of.get(module)  # None for the root

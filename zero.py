@@ -66,11 +66,11 @@ class ZeroOptimizer(Optimizer):
     """An `optimizer_class` with sharded state, for a model that is not wrapped in DDP.
 
     Little separates the two stages. Both reduce-scatter during every backward, as lesson 5 does.
-    Stage 2 then frees each full gradient, and stage 1 keeps its memory, as the paper's does.
+    Stage 2 then frees each full gradient, and stage 1 keeps holding it, as in the paper.
 
     To send just once in a step, as lesson 4 does, run all but the last micro-batch under `no_sync`.
-    The gradients then add up in full. Stage 1 holds that much anyway, so it should always do this.
-    Stage 2 would lose its saving.
+    The gradients then add up in full. That is free in stage 1, which holds as much anyway. Stage 2
+    would lose its saving.
 
     `optimizer_class` must treat each element alone, as SGD and Adam do. LBFGS, Muon and Adafactor
     look across rows, and are refused. All ranks start from rank 0's parameters. An optimizer never

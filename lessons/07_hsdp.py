@@ -93,8 +93,8 @@ common.check("gradient shards", common.gradients(shards.values()), expected)
 common.finish()
 
 # The real version: `parallel.apply_fsdp2` on a mesh from `parallel.build_meshes`. By default, torch
-# all-reduces in every micro-batch. `accumulate.gradient_sync` calls that mode "every", and this
-# lesson's "replicas-last". Its third mode, "last", puts off the reduce-scatters too.
+# all-reduces in every micro-batch. `accumulate.gradient_sync` calls that mode "every". This lesson
+# does what it calls "replicas-last". Its third mode, "last", puts off the reduce-scatters too.
 #
 # Try: replace `group=between_replicas` with `group=None`, which means all ranks. That averages
 # shards which hold different rows, and the check fails.

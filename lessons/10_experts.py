@@ -13,7 +13,7 @@ a to f. The router picks expert 0 for b, d and f, and expert 1 for the rest. Ans
 
 As in DDP, each rank's loss is the mean over its own tokens, and we want the mean of N gradients.
 The router gets it by all-reduce. An expert has one copy, so there is nothing to all-reduce. But it
-ran every rank's tokens, so its gradient is the sum for all N losses, and we divide by N by hand.
+ran tokens from every rank, so its gradient is the sum for all N losses. We divide that by N.
 
 A rank holds the router, and one expert of the N.
 It sends token counts, tokens there and back, their gradients in reverse, and the router's gradient.
