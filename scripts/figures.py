@@ -56,7 +56,8 @@ def timeline() -> Any:
             lane = "compute" if "block" in event else event.get("axis")
             if event["kind"] == "micro-batch":
                 panel.axvline(x - 0.05, color="black", linewidth=0.6, linestyle=":")
-            if lane in lanes:
+            is_bookkeeping = "size" in event and event["size"] < 1000  # such as the gradient's norm
+            if lane in lanes and not is_bookkeeping:
                 y = lanes.index(lane)
                 panel.barh(y, 0.9, left=x, color=COLOURS[event["kind"]])
                 panel.text(x + 0.45, y, event.get("block", ""), ha="center", va="center")

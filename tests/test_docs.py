@@ -9,7 +9,7 @@ import re
 import shlex
 
 import pytest
-from launch import ROOT, launch, run
+from launch import ROOT, launch, run_script
 from torch.distributed.run import get_args_parser
 
 import explain
@@ -52,7 +52,7 @@ def test_the_commands_run(page, tmp_path):
             continue  # the scripts and the comparison have tests of their own
         script, *argv = words
         if "dry-run" in argv:  # it makes its own process group
-            assert "total" in run("python", script, *argv, *SHORT)[0]
+            assert "total" in run_script(1, ROOT / script, *argv, *SHORT)[1]
         else:
             assert launch(ranks, call, tmp_path, script, argv + SHORT * ("plan" not in argv))[0]
 

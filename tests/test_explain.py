@@ -1,10 +1,11 @@
 import contextlib
 import io
 import json
+import re
 
 import pytest
 import torch
-from launch import CPU, launch, run
+from launch import CPU, ROOT, launch, run_script
 
 import explain
 import flags
@@ -23,7 +24,14 @@ def test_every_layout_agrees_with_one_process_and_with_its_formula():
     none, full, selective, _ = report["recompute"].values()
     assert none["saved_bytes"] > selective["saved_bytes"] > 4 * full["saved_bytes"]
     assert none["flops"] == selective["flops"] < full["flops"] < 4 / 3 * none["flops"]
-    assert max(map(len, explain.show_compare(json.loads(json.dumps(report))).splitlines())) <= 100
+    text = explain.show_compare(json.loads(json.dumps(report)))
+    assert max(map(len, text.splitlines())) <= 100
+
+    def without_noise(table):  # the error, and the measured half of "sent"
+        return re.sub(r"\de-\d\d| +[\d.]+(?=/[\d.]+ +[\d.]+\n)", "", table)
+
+    in_readme = re.search(r"```text\n(One step.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert without_noise(text).startswith(without_noise(in_readme))
 
 
 def compare_a_wrong_layout():
@@ -124,9 +132,11 @@ def real_step(argv):
 def test_a_dry_run_matches_a_real_one(layout):
     argv = f"--layers 2 --batch-size 8 --micro-batch-size 1 --recompute full {layout}"
     sent, held, peak = launch(4, real_step, argv)[0]
-    report = json.loads(
-        run("python", "explain.py", "dry-run", "--ranks", 4, "--json", *argv.split())[0]
+    codes, out = run_script(
+        1, ROOT / "explain.py", "dry-run", "--ranks", 4, "--json", *argv.split()
     )
+    assert codes == [0], out
+    report = json.loads(out.splitlines()[-1])
     assert report["sent"]["total"] == pytest.approx(sent, rel=0.001)
     assert report["peak"]["total"] == pytest.approx(peak, rel=0.05)
     assert report["peak"]["sharded param"] == held["parameters"]

@@ -324,7 +324,7 @@ def test_experts_avoid_bf16_premul_sum_and_a_second_stream():
 
 def test_every_group_has_the_jobs_timeout(tmp_path):
     (tmp_path / "late.py").write_text(
-        "import time, torch, device, parallel\n"
+        "import os, time, torch, device, parallel\n"
         "with device.process_group(torch.device('cpu'), timeout=7):\n"
         "    meshes = parallel.build_meshes('cpu', replicas=2, tp=2, ep=2)\n"
         "    groups = [meshes.batch_group]\n"
@@ -332,9 +332,12 @@ def test_every_group_has_the_jobs_timeout(tmp_path):
         "        groups += mesh.get_all_groups()\n"
         "    for group in groups:\n"
         "        assert group._get_backend(torch.device('cpu')).options._timeout.seconds == 7\n"
-        "    if device.rank() % 2:\n"
-        "        time.sleep(9)\n"
-        "    device.all_reduce(1, group=meshes.tp.get_group())\n"
+        "    while device.rank() > 0 and not os.path.exists(__file__ + '.ended'):\n"
+        "        time.sleep(0.05)\n"
+        "    try:\n"
+        "        device.all_reduce(1, group=meshes.tp.get_group())\n"
+        "    finally:\n"
+        "        open(__file__ + '.ended', 'w').close()\n"
     )
     codes, out = run_script(4, tmp_path / "late.py")
     assert codes[0] == 1 and "Timed out waiting 7000ms" in out and "Assertion" not in out, out
