@@ -112,7 +112,7 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
 
     So "replicas-last" spares the slow links at no cost in memory. Only FSDP2 can do it. DDP has
     just the all-reduce, and ZeRO and plain FSDP have just the reduce-scatter. Every mode gives the
-    same gradient, and none changes the all-gathers of sharded weights.
+    same gradient. Under FSDP2 and ZeRO, the weights are all-gathered alike in each.
     """
     _check_sync(model, sync, is_last)
     # We recognize each wrapper by its methods, so that this file needs to import none of them.
@@ -121,7 +121,7 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
         all_reduce = is_last or sync == "every"
         model.set_requires_gradient_sync(reduce_scatter)  # turns both collectives on or off
         model.set_requires_all_reduce(all_reduce)  # overrules that for the all-reduce alone
-        # To FSDP2, a "last" backward is any that completes the reduction, and should wait for it.
+        # A backward that completes the reduction must wait for it, which FSDP2 does in its last.
         model.set_is_last_backward(all_reduce)
         try:
             yield
@@ -191,7 +191,8 @@ def train_step(
     optimizer.zero_grad()
     if loss_scale:
         loss_scale.update(overflowed=not finite)
-    elif not finite:  # the loss may look normal, so nothing else would show this
+    could_be_the_scale = loss_scale is not None and loss_scale.value >= 1
+    if not finite and not could_be_the_scale:  # the loss may look normal, and hide this
         warnings.warn("skipped an update, as the gradient has an inf or a NaN", stacklevel=2)
     return StepResult(loss, norm, tokens, skipped=not finite)
 
@@ -386,7 +387,7 @@ def _count_over_ranks(
 def _labels(batch: Batch) -> Tensor:
     try:
         return batch["labels"]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, IndexError):
         raise ValueError('a batch must be a dict with a "labels" field') from None
 
 

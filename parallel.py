@@ -569,8 +569,8 @@ def _check_no_shared_module(model: nn.Module, units: list[nn.Module]) -> None:
     users = Counter(module for unit in units for module in unit.modules())
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
-            has_its_own_unit = isinstance(parameter, DTensor)
-            if users[module] > 1 and not has_its_own_unit:
+            # A DTensor may belong to a unit of its own already, and blocks can share that.
+            if users[module] > 1 and not isinstance(parameter, DTensor):
                 raise ValueError(f"two blocks share {name}, so choose blocks that hold both uses")
 
 

@@ -211,7 +211,7 @@ def shard_with_fsdp2(
     }
     if config.experts and meshes.expert_data:  # under tp or ep, experts have a mesh of their own
         # An expert's gradient is a sum over all ranks' tokens, so we divide it as in lesson 10.
-        # `apply_expert_fsdp` works the factor out, and says why it needs the PREMUL_SUM patch.
+        # The docstring of `apply_expert_fsdp` explains this factor, and the PREMUL_SUM patch.
         factor = device.world_size() // (config.tp if config.sequence_parallel else 1)
         parallel.apply_expert_fsdp(
             model,

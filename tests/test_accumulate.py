@@ -185,7 +185,7 @@ def test_a_field_that_is_not_by_rows_is_refused(field):
         accumulate.split_batch({"labels": torch.arange(4), "tiles": field}, 1)
 
 
-@pytest.mark.parametrize("batch", [(torch.ones(2), torch.ones(2)), {"targets": torch.ones(2)}])
+@pytest.mark.parametrize("batch", [(1, 2), {"targets": torch.ones(2)}, torch.ones(2, 2)])
 def test_a_batch_with_no_labels_field_is_refused(batch):
     with pytest.raises(ValueError, match='a dict with a "labels" field'):
         accumulate.split_batch(batch)
@@ -208,6 +208,9 @@ def test_a_skipped_update_warns_unless_a_loss_scale_explains_it(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="skipped an update"):
         assert math.isfinite(accumulate.train_step(model, optimizer, batches, summed_loss).loss)
+    with pytest.warns(UserWarning, match="skipped an update"):
+        while scale.value >= 1:
+            accumulate.train_step(model, optimizer, batches, summed_loss, loss_scale=scale)
 
 
 def splits():
