@@ -185,6 +185,7 @@ def test_a_field_that_is_not_by_rows_is_refused(field):
         accumulate.split_batch({"labels": torch.arange(4), "tiles": field}, 1)
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # torch's, about tensor["labels"]
 @pytest.mark.parametrize("batch", [(1, 2), {"targets": torch.ones(2)}, torch.ones(2, 2)])
 def test_a_batch_with_no_labels_field_is_refused(batch):
     with pytest.raises(ValueError, match='a dict with a "labels" field'):
