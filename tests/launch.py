@@ -50,7 +50,12 @@ def launch(ranks, function, *args, deadline=DEADLINE, accelerator=False):
     With `accelerator`, each has a device of standin.py, and they are joined by its backend.
     The processes then wait for the next test, unless this one failed.
     """
-    pool = POOLS.pop((ranks, accelerator), None) or [*_start_workers(ranks, accelerator)]
+    pool = POOLS.pop((ranks, accelerator), [])
+    # Idle workers are stopped, and a shell that exits may hang up on its stopped processes.
+    if not pool or not all(worker.is_alive() for worker, _ in pool):
+        for worker, _ in pool:
+            worker.kill()
+        pool = [*_start_workers(ranks, accelerator)]
     results, end = {}, time.monotonic() + deadline
     try:
         for worker, pipe in pool:
