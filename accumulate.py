@@ -12,6 +12,7 @@ A rank holds one micro-batch's activations at a time. Beside the wrapper's own t
 sends a few numbers: the token counts, the loss and, if gradients are sharded, their norm. Reading
 those three is all that `train_step` makes the host wait for, however many micro-batches it runs.
 
+    import time
     import torch
     import torch.nn.functional as F
     from accumulate import split_batch, train_step
@@ -27,6 +28,7 @@ those three is all that `train_step` makes the host wait for, however many micro
     result = train_step(model, optimizer, split_batch(batch, 2), summed_loss, sync="last")
     assert result.tokens == 4
     torch.distributed.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads can abort a process that exits while they are tidying up
 """
 
 import math

@@ -14,6 +14,7 @@ in order, with their sizes. With the best algorithm, a ring, each of n ranks mus
 A collective is recorded as what it does. Code that builds an all-gather or a reduce-scatter from an
 all-to-all, as zero.py does, says so with a profiler label: "reduce-scatter as all-to-all".
 
+    import time
     import torch
     from measure import Collectives, model_state
 
@@ -23,6 +24,7 @@ all-to-all, as zero.py does, says so with a profiler label: "reduce-scatter as a
         model(torch.randn(2, 64)).sum().backward()
     print(log.counts(), log.sent(), model_state(model, torch.optim.SGD(model.parameters())))
     torch.distributed.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads can abort a process that exits while they are tidying up
 """
 
 import math

@@ -14,6 +14,7 @@ Expert parallelism (EP) is for a mixture of experts, and gives each rank some of
 weights stay where they are: an all-to-all sends each token to its expert, and another sends the
 answer back. A `mesh` here is a row of ranks, such as `tp` or `ep` from parallel.py's meshes.
 
+    import time
     import torch
     from torch import nn
     from torch.distributed.device_mesh import init_device_mesh
@@ -26,6 +27,7 @@ answer back. A `mesh` here is a row of ranks, such as `tp` or `ep` from parallel
     apply_tp(model, mesh, {"0": "colwise", "2": "rowwise"})
     model(torch.randn(2, 4, 8)).sum().backward()
     torch.distributed.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads can abort a process that exits while they are tidying up
 """
 
 import math

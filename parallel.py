@@ -23,6 +23,7 @@ the rest of the model is the root unit. Apply the steps that you need in this or
 
 Nothing in this file changes a key in the state dict, except that DDP puts "module." in front.
 
+    import time
     import torch
     import parallel
 
@@ -35,6 +36,7 @@ Nothing in this file changes a key in the state dict, except that DDP puts "modu
     parallel.apply_prefetch(model, forward=1, backward=1)
     model(torch.randn(2, 5, 16)).sum().backward()
     torch.distributed.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads can abort a process that exits while they are tidying up
 """
 
 import functools

@@ -25,6 +25,7 @@ there. The rest of the file is what a real training loop needs:
 
 All ranks must run equally many backwards and, in stage 3, call the same blocks in the same order.
 
+    import time
     import torch
     from zero import ZeroOptimizer
 
@@ -38,6 +39,7 @@ All ranks must run equally many backwards and, in stage 3, call the same blocks 
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     torch.distributed.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads can abort a process that exits while they are tidying up
 """
 
 import functools
