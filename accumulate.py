@@ -36,14 +36,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves  # no public name
 
 __all__ = [
     "LossScale",
@@ -58,6 +57,64 @@ __all__ = [
 IGNORE = -100  # the label of a token that has no loss, as in F.cross_entropy; the rest are "valid"
 Batch = Mapping[str, Any]  # its "labels" has one entry for each token, or other term of the loss
 _Optimizers = Optimizer | Sequence[Optimizer]  # several may share out one model's parameters
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    grad_norm: float  # before clipping
+    tokens: int
+    skipped: bool  # there was no update: no token was valid, or a gradient was not finite
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: _Optimizers,
+    micro_batches: Sequence[Batch],
+    summed_loss: Callable[[Any], Tensor],
+    *,
+    group: dist.ProcessGroup | None = None,
+    sync: str = "every",
+    max_norm: float = math.inf,
+    loss_scale: "LossScale | None" = None,
+    ignore_index: int = IGNORE,
+) -> StepResult:
+    """One optimizer step. `accumulate_gradients` and `clip_gradients` explain the arguments.
+
+    In all three, `optimizer` may be a list. They then share one norm, and skip together.
+    """
+    # 1. Forward and backward, on each micro-batch.
+    scale = loss_scale.value if loss_scale else 1.0
+    loss, tokens = accumulate_gradients(
+        model,
+        optimizer,
+        micro_batches,
+        summed_loss,
+        group=group,
+        sync=sync,
+        scale=scale,
+        ignore_index=ignore_index,
+    )
+    if tokens == 0:
+        return StepResult(loss=0.0, grad_norm=0.0, tokens=0, skipped=True)
+
+    # 2. Clip.
+    norm = clip_gradients(model, optimizer, max_norm, scale=scale)
+
+    # 3. Update. An inf or NaN on any rank shows in the global norm, so all ranks skip together.
+    finite = math.isfinite(norm)
+    for one in _as_list(optimizer):
+        if finite:
+            one.step()
+        one.zero_grad()
+    if loss_scale:
+        loss_scale.update(overflowed=not finite)
+    could_be_the_scale = loss_scale is not None and loss_scale.value >= 1
+    if not finite and not could_be_the_scale:  # the loss may look normal, and hide this
+        warnings.warn("skipped an update, as the gradient has an inf or a NaN", stacklevel=2)
+    return StepResult(loss, norm, tokens, skipped=not finite)
 
 
 def accumulate_gradients(
@@ -145,65 +202,7 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
             yield
 
 
-# The whole step
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The same on every rank."""
-
-    loss: float
-    grad_norm: float  # before clipping
-    tokens: int
-    skipped: bool  # there was no update: no token was valid, or a gradient was not finite
-
-
-def train_step(
-    model: nn.Module,
-    optimizer: _Optimizers,
-    micro_batches: Sequence[Batch],
-    summed_loss: Callable[[Any], Tensor],
-    *,
-    group: dist.ProcessGroup | None = None,
-    sync: str = "every",
-    max_norm: float = math.inf,
-    loss_scale: "LossScale | None" = None,
-    ignore_index: int = IGNORE,
-) -> StepResult:
-    """One optimizer step. `accumulate_gradients` and `clip_gradients` explain the arguments.
-
-    In all three, `optimizer` may be a list. They then share one norm, and skip together.
-    """
-    # 1. Forward and backward, on each micro-batch.
-    scale = loss_scale.value if loss_scale else 1.0
-    loss, tokens = accumulate_gradients(
-        model,
-        optimizer,
-        micro_batches,
-        summed_loss,
-        group=group,
-        sync=sync,
-        scale=scale,
-        ignore_index=ignore_index,
-    )
-    if tokens == 0:
-        return StepResult(loss=0.0, grad_norm=0.0, tokens=0, skipped=True)
-
-    # 2. Clip.
-    norm = clip_gradients(model, optimizer, max_norm, scale=scale)
-
-    # 3. Update. An inf or NaN on any rank shows in the global norm, so all ranks skip together.
-    finite = math.isfinite(norm)
-    for one in _as_list(optimizer):
-        if finite:
-            one.step()
-        one.zero_grad()
-    if loss_scale:
-        loss_scale.update(overflowed=not finite)
-    could_be_the_scale = loss_scale is not None and loss_scale.value >= 1
-    if not finite and not could_be_the_scale:  # the loss may look normal, and hide this
-        warnings.warn("skipped an update, as the gradient has an inf or a NaN", stacklevel=2)
-    return StepResult(loss, norm, tokens, skipped=not finite)
+# The loss scale, for fp16
 
 
 @dataclass
@@ -234,7 +233,7 @@ class LossScale:
 
 @torch.no_grad()
 def clip_gradients(
-    model: Any, optimizer: Any, max_norm: float = math.inf, *, scale: float = 1.0
+    model: nn.Module, optimizer: Any, max_norm: float = math.inf, *, scale: float = 1.0
 ) -> float:
     """Divides the gradients by `scale`, then clips them. Returns their global norm before clipping.
 
@@ -245,7 +244,6 @@ def clip_gradients(
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm must be above 0, not {max_norm}; math.inf turns clipping off")
-    model = model if hasattr(model, "parameters") else nn.Module()  # the optimizer's are enough
     optimizers = _as_list(optimizer)
     _check_optimizers(model, optimizers, scale)
     if scale != 1:
@@ -355,8 +353,8 @@ def split_batch(
 
     `same_size` fills short micro-batches up with masked rows, so that compiled code sees one shape.
 
-    A string or a number goes to every micro-batch as it is. Any other field without one entry for
-    each row can't be split, and raises an error if it is used.
+    A string or a number goes to every micro-batch as it is. Any other field must have one entry for
+    each row.
 
     Every rank must pass the same batch. Rows from a DistributedSampler are already this rank's own,
     so don't split those again.
@@ -410,16 +408,15 @@ def _select(batch: Batch, rows: slice | list[int]) -> dict[str, Any]:
     """Those rows of each field."""
     count, selected = len(batch["labels"]), {}
     for key, value in batch.items():
-        if isinstance(value, str | int | float | _Unsplittable | None):
+        shape = [len(value)] if isinstance(value, Sequence) else list(getattr(value, "shape", []))
+        if isinstance(value, str | int | float | None):
             selected[key] = value
-        elif _shape(value)[:1] == [count]:
+        elif shape[:1] == [count]:
             selected[key] = value[rows]
-        elif rows in (slice(0, count), list(range(count))):  # all of them, so nothing is split
-            selected[key] = value
         else:
-            selected[key] = _Unsplittable(
-                f"the batch has {count} rows, but its {key!r} has the shape {_shape(value)}, so "
-                "give that field one entry for each row, or build the micro-batches yourself"
+            raise ValueError(
+                f"the batch has {count} rows, but its {key!r} has the shape {shape}, so give that "
+                "field one entry for each row, or add it to the micro-batches after the split"
             )
     return selected
 
@@ -471,15 +468,14 @@ def _sum_and_check(
     return total
 
 
-def _outside_any_wrapper(model: Any, optimizers: list[Any]) -> dict[Any, str]:
+def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, str]:
     """Each parameter with a plain gradient that no wrapper has, and its name."""
-    model = model if hasattr(model, "parameters") else nn.Module()
     names = dict.fromkeys(_parameters_of(optimizers), "one that only the optimizer has")
     names |= {parameter: name for name, parameter in model.named_parameters()}
     wrapped: set[Tensor] = set()
     for module in model.modules():
         # DDP and FSDP1 have the first. A divided list of experts has the second, and should differ.
-        if hasattr(module, "no_sync") or hasattr(module, "ep_size"):
+        if hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
             wrapped.update(module.parameters())
     return {
         one: name
@@ -509,34 +505,6 @@ def _masked(labels: Tensor, ignore_index: int) -> Tensor:
     if labels.dtype == torch.bool or (ignore_index < 0 and not labels.dtype.is_signed):
         raise ValueError(f"labels of {labels.dtype} can't be masked, so convert them with .long()")
     return torch.full_like(labels, ignore_index)
-
-
-def _shape(field: Any) -> list[int]:
-    return [len(field)] if isinstance(field, Sequence) else list(getattr(field, "shape", []))
-
-
-class _Unsplittable:
-    """Stands in for a field that isn't by rows. It may be carried along, but not used."""
-
-    def __init__(self, why: str) -> None:
-        self.why = why
-
-    def to(self, *_: Any, **__: Any) -> "_Unsplittable":
-        return self
-
-    def refuse(self, *_: Any) -> NoReturn:
-        raise ValueError(self.why)
-
-    __getitem__ = __len__ = __eq__ = refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # Python's own questions, as when it copies or pickles
-            raise AttributeError(name)
-        self.refuse()
-
-    @classmethod
-    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        next(one for one in tree_leaves([args, kwargs]) if isinstance(one, cls)).refuse()
 
 
 def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> None:
@@ -575,10 +543,7 @@ def _expert_groups(model: nn.Module) -> dict[Tensor, dist.ProcessGroup]:
     """For each weight in a divided list of experts, the ranks among which the list is divided."""
     groups: dict[Tensor, dist.ProcessGroup] = {}
     for module in model.modules():
-        if isinstance(module, nn.ModuleList) and hasattr(module, "ep_size"):  # by model_parallel.py
-            mesh: Any = getattr(module, "ep_mesh", None)
-            if mesh is None:
-                raise ValueError("the experts have no ep_mesh, so copy a newer model_parallel.py")
+        if mesh := getattr(module, "ep_mesh", None):  # model_parallel.py sets it
             groups |= dict.fromkeys(module.parameters(), mesh.get_group())
     return groups
 

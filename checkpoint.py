@@ -33,14 +33,12 @@ import os
 import pickle
 import re
 import shutil
-import sys
 import tempfile
-import time
 import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -54,6 +52,7 @@ from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public name
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves  # nor has this
 
 __all__ = [
     "CheckpointError",
@@ -72,7 +71,6 @@ MANIFEST = "manifest.json"  # the step, the settings, and a checksum of every ot
 STATE = "state.pt"  # all that DCP doesn't write
 _NAME = re.compile(r"step-(\d{8,})(\.replaced)?")
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these depend on the machine: not saved
-_SHARE_IT = "so use a file system that they all share"
 T = TypeVar("T")
 _Optimizers = Optimizer | Sequence[Optimizer] | None  # several may share out a model's parameters
 
@@ -115,10 +113,10 @@ def save(
         raise ValueError(f"step must be at least 0 and keep at least 1, not {step} and {keep}")
     _check_not_url(out_dir)
     final = Path(out_dir) / f"step-{step:08d}"
-    partial, context = _hidden(final), f"cannot save {final}"
+    partial, context = hidden(final), f"cannot save {final}"
     manifest = {"format": FORMAT, "torch": str(torch.__version__), "step": step, "sharded": sharded}
     manifest["settings"] = dict(settings or {})
-    _on_all(context, lambda: _check_unsharded(extra))
+    on_all(context, lambda: _check_unsharded(extra))
     _check_finite(model, context, has_earlier=lambda: bool(list_checkpoints(out_dir)))
 
     with _partial_folder(partial, manifest, context):
@@ -133,14 +131,14 @@ def save(
         # 2. Rank 0 gathers and writes what is left in `state`: buffers and a few numbers such as
         # the learning rate or, with sharded=False, everything.
         rest = _gather(state) | {"extra": extra}
-        _on_main(context, lambda: _write_state(partial / STATE, rest))
+        on_main(context, lambda: _write_state(partial / STATE, rest))
 
         # 3. Add the manifest, which completes the checkpoint.
         manifest["files"] = _list_files(partial, context)
-        _on_main(context, lambda: _write_manifest(partial, manifest))
+        on_main(context, lambda: _write_manifest(partial, manifest))
 
     # 4. Give the folder its real name.
-    _on_main(f"{context}, but its files are in {partial}", lambda: _publish(partial, final))
+    on_main(f"{context}, but its files are in {partial}", lambda: _publish(partial, final))
     if keep:
         _prune(final, keep)
     return final
@@ -161,9 +159,11 @@ def load(
     path = Path(path)
     manifest = _verify(path)
     _check_settings(path, manifest, require or {})
-    context = _load_context(path, manifest)
+    context = f"cannot load {path}"
+    if torch.__version__ < manifest["torch"].partition("+")[0]:  # this compares as versions
+        context += f", which the newer torch {manifest['torch']} wrote (try that version)"
     saved: dict[str, Any] = {}
-    _on_all(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
+    on_all(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
     if not _as_list(optimizer):
         saved["optimizer"] = {}
 
@@ -172,7 +172,7 @@ def load(
         state = _local_state(model, optimizer, to_load_into=True)
         _check_fit(saved, state, context)
         rank, _ = _rank_and_size()
-        state["param_groups"] = _on_all(context, lambda: _restored_groups(saved, state))[rank]
+        state["param_groups"] = on_all(context, lambda: _restored_groups(saved, state))[rank]
 
         # 2. Fill it in. Each rank reads those parts of the files that overlap its own shards.
         for_dcp = {part: _fill_from(saved[part], state[part]) for part in ("model", "optimizer")}
@@ -190,7 +190,7 @@ def find_latest(out_dir: str | Path, report: Callable[[str], Any] = warnings.war
 
     On rank 0, `report` is called with a message for each damaged one that is passed over.
     """
-    found = _on_main(f"cannot read {out_dir}", lambda: list_checkpoints(out_dir))
+    found = on_main(f"cannot read {out_dir}", lambda: list_checkpoints(out_dir))
     for path in found:
         try:
             _verify(path)
@@ -223,13 +223,13 @@ def export(path: str | Path, model: nn.Module) -> None:
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            _write(_hidden(path), lambda file: torch.save(weights, file))
-            _hidden(path).replace(path)
+            _write(hidden(path), lambda file: torch.save(weights, file))
+            hidden(path).replace(path)
             _sync_folder(path.parent)
         finally:
-            _hidden(path).unlink(missing_ok=True)
+            hidden(path).unlink(missing_ok=True)
 
-    _on_main(f"cannot export {path}", write)
+    on_main(f"cannot export {path}", write)
 
 
 def gather_state(model: nn.Module, optimizer: _Optimizers = None) -> dict[str, Any]:
@@ -287,7 +287,7 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer, to_load_into: bool)
         optimizer.zero_grad()  # torch makes no new state while there are gradients
         parameters = _parameters_of(optimizer)
         has_state = [bool(optimizer.state.get(one)) for one in parameters if one.requires_grad]
-        if not all(_on_all("cannot load", lambda: all(has_state))):
+        if not all(on_all("cannot load", lambda: all(has_state))):
             return _new_optimizer_state(model, optimizer)
     elif not optimizer.state:  # we want just its groups
         return _new_optimizer_state(model, optimizer) | {"state": {}}
@@ -438,7 +438,7 @@ def _gather(state: dict[str, Any]) -> dict[str, Any]:
     # Usually every rank has every key. But if a list of experts is divided among the ranks, each
     # has only its own experts' keys. So an entry's owner is the first rank that has it.
     owners: dict[tuple[str, str], int] = {}
-    for owner, keys in enumerate(_on_all("cannot gather", lambda: list(entries))):
+    for owner, keys in enumerate(on_all("cannot gather", lambda: list(entries))):
         for key in keys:
             owners.setdefault(key, owner)
 
@@ -502,7 +502,7 @@ def _partial_folder(partial: Path, manifest: dict[str, Any], context: str) -> It
                 shutil.rmtree(leftover)
         partial.mkdir(parents=True)
 
-    _on_main(context, begin)
+    on_main(context, begin)
     try:
         yield
     except CheckpointError:
@@ -510,19 +510,21 @@ def _partial_folder(partial: Path, manifest: dict[str, Any], context: str) -> It
         raise
 
 
-def _hidden(path: Path) -> Path:
+def hidden(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
 def _list_files(partial: Path, context: str) -> dict[str, dict[str, Any]]:
     """Every file that any rank has written, with its checksum. Rank 0 must see them all."""
-    by_rank = _on_all(context, lambda: [file.name for file in partial.glob("*")])
+    by_rank = on_all(context, lambda: [file.name for file in partial.glob("*")])
     names = sorted({name for of_one_rank in by_rank for name in of_one_rank})
     files = _checksums(partial, names, context)
-    on_main = _on_main(context, lambda: [name for name in names if (partial / name).is_file()])
+    seen = on_main(context, lambda: [name for name in names if (partial / name).is_file()])
     for name in names:
-        if name not in files or name not in on_main:
-            raise CheckpointError(f"{context}: not all ranks see its {name}, {_SHARE_IT}")
+        if name not in files or name not in seen:
+            raise CheckpointError(
+                f"{context}: not all ranks see its {name}, so use a file system that they all share"
+            )
     return files
 
 
@@ -572,7 +574,7 @@ def _prune(newest: Path, keep: int) -> None:
         return [path for path in found[found.index(newest) + 1 :] if _is_ours(path)]
 
     context = f"saved {newest} but cannot prune"
-    older, kept = _on_main(context, list_older), 1
+    older, kept = on_main(context, list_older), 1
     if len(older) < keep:
         return
     for path in older:
@@ -581,12 +583,12 @@ def _prune(newest: Path, keep: int) -> None:
                 _verify(path)
                 kept += 1
         else:
-            _on_main(context, functools.partial(_remove, path))
+            on_main(context, functools.partial(_remove, path))
 
 
 def _remove(path: Path) -> None:
     if _is_ours(path):
-        shutil.rmtree(path.rename(_hidden(path)))  # hidden first, so it is never seen half gone
+        shutil.rmtree(path.rename(hidden(path)))  # hidden first, so it is never seen half gone
 
 
 def _is_ours(path: Path) -> bool:
@@ -607,7 +609,7 @@ class _Damaged(CheckpointError):
 
 def _verify(path: Path) -> dict[str, Any]:
     """Checks every file against the manifest, and returns the manifest."""
-    manifest = _on_main(f"cannot read {path}", lambda: read_manifest(path))
+    manifest = on_main(f"cannot read {path}", lambda: read_manifest(path))
     found = _checksums(path, list(manifest["files"]), f"cannot read {path}")
     for name, expected in manifest["files"].items():
         if name not in found:
@@ -633,7 +635,7 @@ def _checksums(folder: Path, names: list[str], context: str) -> dict[str, dict[s
     rank, size = _rank_and_size()
     mine = names[rank::size]
     found: dict[str, dict[str, Any]] = {}
-    for share in _on_all(context, lambda: {n: describe(n) for n in mine if (folder / n).is_file()}):
+    for share in on_all(context, lambda: {n: describe(n) for n in mine if (folder / n).is_file()}):
         found |= share
     return dict(sorted(found.items()))
 
@@ -667,17 +669,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def _check_unsharded(extra: Any) -> None:
     """Only rank 0's `extra` is stored, so every rank would get back rank 0's shard."""
-    if isinstance(extra, Mapping):
-        extra = list(extra.values())
-    if isinstance(extra, list | tuple):
-        for item in extra:
-            _check_unsharded(item)
-    is_spread = isinstance(extra, DTensor) and extra.device_mesh.size() > 1
-    if is_spread and not all(placement.is_replicate() for placement in extra.placements):
-        raise ValueError(
-            "`extra` holds a sharded tensor, so pass its full_tensor(); or pass a list of "
-            "optimizers; or, for a second model, call save again with another out_dir"
-        )
+    for item in tree_leaves(extra):
+        is_spread = isinstance(item, DTensor) and item.device_mesh.size() > 1
+        if is_spread and not all(placement.is_replicate() for placement in item.placements):
+            raise ValueError(
+                "`extra` holds a sharded tensor, so pass its full_tensor(); or pass a list of "
+                "optimizers; or, for a second model, call save again with another out_dir"
+            )
 
 
 def _check_finite(model: nn.Module, context: str, has_earlier: Callable[[], bool]) -> None:
@@ -692,10 +690,10 @@ def _check_finite(model: nn.Module, context: str, has_earlier: Callable[[], bool
         return names
 
     _reshard(model)
-    names = [name for of_one_rank in _on_all(context, blown_up) for name in of_one_rank]
+    names = [name for of_one_rank in on_all(context, blown_up) for name in of_one_rank]
     if not names:
         return
-    is_over_earlier: bool = _on_main(context, has_earlier)
+    is_over_earlier: bool = on_main(context, has_earlier)
     if is_over_earlier:
         raise CheckpointError(f"{context}: {names[0]} is not finite, so the earlier weights stay")
     if _is_main():
@@ -723,18 +721,6 @@ def _check_settings(path: Path, manifest: dict[str, Any], require: Mapping[str, 
             raise CheckpointError(f"{path} has {field} {had}, not {value}, so use the same {field}")
 
 
-def _load_context(path: Path, manifest: dict[str, Any]) -> str:
-    """How an error from `load` begins. An older torch can't always read a newer one's files."""
-
-    def release(version: str) -> list[int]:
-        return [int(number) for number in version.split(".")[:2]]
-
-    writer = manifest["torch"]
-    if release(writer) > release(torch.__version__):
-        return f"cannot load {path}, which the newer torch {writer} wrote (try that version)"
-    return f"cannot load {path}"
-
-
 def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> None:
     def shape(value: Any) -> list[int]:
         return list(getattr(value, "shape", ()))
@@ -743,7 +729,7 @@ def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> No
         # With a list of experts divided over the ranks, each rank has only some of the names.
         mine = {key: shape(value) for key, value in state[part].items()}
         ours: dict[str, list[int]] = {}
-        for of_one_rank in _on_all(context, mine.copy):
+        for of_one_rank in on_all(context, mine.copy):
             ours |= of_one_rank
         missing = sorted(ours.keys() - saved[part].keys())
         if missing and part == "model":  # optimizer state may be missing, if there was no gradient
@@ -755,7 +741,7 @@ def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> No
                 raise CheckpointError(f"{context}: its {key} is {shape(value)}, not {ours[key]}")
 
 
-# Checking the places that a run will write to, before it has anything to lose
+# Checking the folder that a run will write to, before it has anything to lose
 
 
 def check_writable(folder: str | Path) -> None:
@@ -773,81 +759,7 @@ def check_writable(folder: str | Path) -> None:
                 cause = f"a folder can't be renamed there ({error.strerror})"
                 raise ValueError(f"{cause}, so use another file system") from None
 
-    _on_all(f"cannot write to {folder}", probe)
-
-
-@contextmanager
-def claim(folder: str | Path, report: Callable[[str], Any] = warnings.warn) -> Iterator[None]:
-    """Makes `folder`, checks that all ranks share it, and keeps other runs out until the end."""
-    check_writable(folder)
-    context = f"cannot write to {folder}"
-    probe = _on_main(context, lambda: Path(tempfile.mkdtemp(prefix=".probe-", dir=folder)).name)
-    is_seen = _on_all(context, lambda: _appears(Path(folder, probe)))
-    _on_main(context, Path(folder, probe).rmdir)
-    if not all(is_seen):
-        raise CheckpointError(f"rank {is_seen.index(False)} has another {folder}, {_SHARE_IT}")
-
-    # The lock belongs to the open file, so it ends with the process, however that ends.
-    with ExitStack() as open_files:
-
-        def lock() -> None:
-            _lock(open_files.enter_context(open(Path(folder, ".lock"), "a")), report)
-
-        _on_main(context, lock)
-        yield
-
-
-def _appears(path: Path) -> bool:
-    deadline = time.monotonic() + 3  # a network file system may lag
-    while not path.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return path.exists()
-
-
-def _lock(file: Any, report: Callable[[str], Any]) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ValueError("another run is using it, so wait for that or choose another") from None
-    except OSError as error:
-        report(f"cannot lock {file.name} ({error.strerror}), so a second run would not be noticed")
-
-
-def check_export(path: str | Path) -> None:
-    """Fails now if `export` couldn't write `path`, or would replace anything but weights."""
-    file = Path(path)
-
-    def probe() -> None:
-        if file.is_dir() or os.path.basename(path) in ("", ".", ".."):
-            raise ValueError("it is a folder, so name a file in it")
-        if file.exists() and not _is_empty_or_weights(file):
-            raise ValueError("it exists and holds no earlier weights, so choose another name")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            _hidden(file).touch()
-            _hidden(file).replace(file.with_name(f".{file.name}.probe")).unlink()
-        finally:
-            with suppress(OSError):
-                _hidden(file).unlink()
-
-    _on_main(f"cannot export {path}", probe)
-
-
-def _is_empty_or_weights(file: Path) -> bool:
-    if not file.is_file():  # a device or a pipe
-        return False
-    if file.stat().st_size == 0:
-        return True
-    try:
-        state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        dtypes = [tensor.dtype for tensor in state.values()]
-        return any(dtype.is_floating_point for dtype in dtypes)
-    except Exception:  # it is anything else
-        return False
+    on_all(f"cannot write to {folder}", probe)
 
 
 def _check_not_url(path: str | Path) -> None:
@@ -901,7 +813,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 # Failing together: a rank that raised alone would leave the others waiting in a collective
 
 
-def _on_all(context: str, action: Callable[[], T]) -> list[T]:
+def on_all(context: str, action: Callable[[], T]) -> list[T]:
     """Runs `action` on each rank and returns all the results, in rank order.
 
     If it fails on any rank, all ranks raise. `context` begins the message, as in "cannot save x".
@@ -923,9 +835,9 @@ def _on_all(context: str, action: Callable[[], T]) -> list[T]:
     return outcomes
 
 
-def _on_main(context: str, action: Callable[[], T]) -> T:
+def on_main(context: str, action: Callable[[], T]) -> T:
     """Runs `action` on rank 0. Every rank gets its result, or its error."""
-    results: list[Any] = _on_all(context, action if _is_main() else lambda: None)
+    results: list[Any] = on_all(context, action if _is_main() else lambda: None)
     return results[0]
 
 

@@ -30,14 +30,14 @@ __all__ = ["CLUSTERS", "Cluster", "Estimate", "Layout", "Shape", "estimate", "fl
 
 def estimate(shape: Shape, layout: Layout, cluster: Cluster) -> Estimate:
     """A step = the device's work + its waits for the CPU + the communication that nothing hides."""
-    micro_batches = layout._micro_batches
-    peak = cluster._peak(layout.dtype)
+    micro_batches = layout.micro_batches
+    peak = cluster.peak(layout.dtype)
 
     # One micro-batch. Matmuls are bound by FLOPs, and all other kernels by memory bandwidth.
     matmuls = _executed_flops(shape, layout) / (peak * cluster.efficiency)
     other_kernels = _memory_traffic(shape, layout, cluster) / cluster.memory_bandwidth
     # The next matmul needs the result of a tp collective, so nothing can hide those.
-    tp_waits = sum(_seconds(one, layout, cluster) for one in _tp_collectives(shape, layout))
+    tp_waits = sum(seconds_of(one, layout, cluster) for one in _tp_collectives(shape, layout))
     # The CPU launches kernels ahead of the device. If they are too small, the device waits for it.
     launching = cluster.launch * (shape.layers + 1) * _repeats(layout)
     idle = max(0.0, launching - (matmuls + other_kernels + tp_waits))
@@ -47,7 +47,7 @@ def estimate(shape: Shape, layout: Layout, cluster: Cluster) -> Estimate:
     if layout.tp > 1:
         exposed["tp"] = micro_batches * tp_waits
 
-    update = 2 * sum(_state(shape, layout).values()) / cluster.memory_bandwidth  # read and write
+    update = 2 * sum(state_of(shape, layout).values()) / cluster.memory_bandwidth  # read and write
     computation = micro_batches * (matmuls + other_kernels) + update
     seconds = computation + micro_batches * idle + sum(exposed.values())
 
@@ -60,7 +60,7 @@ def estimate(shape: Shape, layout: Layout, cluster: Cluster) -> Estimate:
         tokens_per_second=tokens_per_second,
         mfu=tokens_per_second * flops_per_token(shape) / peak,
         memory=_peak_memory(shape, layout),
-        sent=_traffic(shape, layout),
+        sent=traffic(shape, layout),
     )
 
 
@@ -71,7 +71,7 @@ def flops_per_token(shape: Shape) -> int:
     none. Attention's two matmuls count as if each token saw the whole sequence, which is the
     convention, though a causal kernel skips about half of that. Recomputed work doesn't count.
     """
-    block = 6 * shape._block_matrices + 12 * shape.dim * shape.seq_len
+    block = 6 * shape.block_matrices + 12 * shape.dim * shape.seq_len
     return shape.layers * block + 6 * shape.vocab_size * shape.dim
 
 
@@ -108,12 +108,12 @@ class Shape:
         _check_positive(self, but=("tie_embeddings", "experts"))
 
     @property
-    def _kv_dim(self) -> int:
+    def kv_dim(self) -> int:
         return self.dim * self.kv_heads // self.heads
 
     @property
-    def _block_matrices(self) -> int:  # query and out, key and value, and the MLP
-        return self.dim * (2 * self.dim + 2 * self._kv_dim + 3 * self.hidden)
+    def block_matrices(self) -> int:  # query and out, key and value, and the MLP
+        return self.dim * (2 * self.dim + 2 * self.kv_dim + 3 * self.hidden)
 
 
 @dataclass(frozen=True)
@@ -137,19 +137,19 @@ class Layout:
         _check_layout(self)
 
     @property
-    def _shards(self) -> int:
+    def shards(self) -> int:
         return self.ranks // self.replicas // self.tp
 
     @property
-    def _sequences(self) -> int:  # on the busiest rank
+    def sequences(self) -> int:  # on the busiest rank
         return math.ceil(self.batch_size * self.tp / self.ranks)
 
     @property
-    def _micro_batches(self) -> int:
-        return math.ceil(self._sequences / (self.micro_batch_size or self._sequences))
+    def micro_batches(self) -> int:
+        return math.ceil(self.sequences / (self.micro_batch_size or self.sequences))
 
     @property
-    def _sync(self) -> str:
+    def sync(self) -> str:
         default = "replicas-last" if self.replicas > 1 else "every"
         return self.grad_sync or ("last" if self.zero_stage < 2 else default)
 
@@ -176,7 +176,7 @@ class Cluster:
     def __post_init__(self) -> None:
         _check_positive(self, but=("passes", "launch", "latency", "overlap"))
 
-    def _peak(self, dtype: str) -> float:
+    def peak(self, dtype: str) -> float:
         return self.peak_flops_fp32 if dtype == "float32" else self.peak_flops
 
 
@@ -219,13 +219,13 @@ _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 def _tokens(shape: Shape, layout: Layout) -> float:
     """In a micro-batch, on average: the last one may be short."""
-    return shape.seq_len * layout._sequences / layout._micro_batches
+    return shape.seq_len * layout.sequences / layout.micro_batches
 
 
-def _weights(shape: Shape, layout: Layout) -> tuple[float, float]:
+def block_and_root(shape: Shape, layout: Layout) -> tuple[float, float]:
     """The parameters that tp leaves a rank in one block, and in the root: embedding and head."""
     tables = 1 if shape.tie_embeddings else 2
-    block = shape._block_matrices / layout.tp + 2 * shape.dim  # tp doesn't split the norms
+    block = shape.block_matrices / layout.tp + 2 * shape.dim  # tp doesn't split the norms
     return block, tables * shape.vocab_size * shape.dim / layout.tp + shape.dim
 
 
@@ -242,7 +242,7 @@ def _executed_flops(shape: Shape, layout: Layout) -> float:
 
 
 def _memory_traffic(shape: Shape, layout: Layout, cluster: Cluster) -> float:
-    block, root = _weights(shape, layout)
+    block, root = block_and_root(shape, layout)
     blocks = shape.layers * _activations(shape, layout, "none") * _repeats(layout)
     activations = _tokens(shape, layout) * (blocks + _logits(shape, layout))
     width = _BYTES[layout.dtype]
@@ -254,7 +254,7 @@ def _memory_traffic(shape: Shape, layout: Layout, cluster: Cluster) -> float:
 # Communication
 
 
-class _Collective(NamedTuple):
+class Collective(NamedTuple):
     kind: str
     axis: str
     size: float  # of the full tensor
@@ -262,7 +262,7 @@ class _Collective(NamedTuple):
     beside: str | None = None  # the pass that may hide it: "forward" or "backward"
 
 
-def _tp_collectives(shape: Shape, layout: Layout) -> list[_Collective]:
+def _tp_collectives(shape: Shape, layout: Layout) -> list[Collective]:
     """In a micro-batch. A block has 2 all-reduces in each direction, and the root has 1."""
     size = _tokens(shape, layout) * shape.dim * _BYTES[layout.dtype]
     calls = 4 * shape.layers + 2
@@ -270,34 +270,34 @@ def _tp_collectives(shape: Shape, layout: Layout) -> list[_Collective]:
     # all-gathers, but only the first of its reductions.
     again = 0 if layout.recompute == "none" else shape.layers
     if not layout.sequence_parallel:
-        return [_Collective("all-reduce", "tp", size, calls + again)]
+        return [Collective("all-reduce", "tp", size, calls + again)]
     return [
-        _Collective("all-gather", "tp", size, calls + 2 * again),
-        _Collective("reduce-scatter", "tp", size, calls + again),
+        Collective("all-gather", "tp", size, calls + 2 * again),
+        Collective("reduce-scatter", "tp", size, calls + again),
     ]
 
 
-def _data_collectives(shape: Shape, layout: Layout, is_last: bool) -> list[_Collective]:
+def data_collectives(shape: Shape, layout: Layout, is_last: bool) -> list[Collective]:
     """In a micro-batch. Each block is sent by itself, so that it can overlap with the others."""
-    block, root = _weights(shape, layout)
+    block, root = block_and_root(shape, layout)
     weight, gradient = _BYTES[layout.dtype], _BYTES[layout.reduce_dtype]
     found = []
 
     def whole_model(kind: str, axis: str, width: float, beside: str | None) -> None:
-        found.append(_Collective(kind, axis, width * block, shape.layers, beside))
+        found.append(Collective(kind, axis, width * block, shape.layers, beside))
         # Nothing hides the root: forward can't start without it, and backward ends with it.
-        found.append(_Collective(kind, axis, width * root, 1))
+        found.append(Collective(kind, axis, width * root, 1))
 
     axis = "shard" if layout.zero_stage == 3 else "data"
     if layout.zero_stage == 3:
         whole_model("all-gather", axis, weight, "forward")
         if layout.reshard_after_forward:  # the root stays unsharded in any case
-            found.append(_Collective("all-gather", axis, weight * block, shape.layers, "backward"))
-    if is_last or layout._sync != "last":
+            found.append(Collective("all-gather", axis, weight * block, shape.layers, "backward"))
+    if is_last or layout.sync != "last":
         kind = "all-reduce" if layout.zero_stage == 0 else "reduce-scatter"
         whole_model(kind, axis, gradient, "backward")
-    if is_last or layout._sync == "every":
-        whole_model("all-reduce", "replicas", gradient / layout._shards, "backward")
+    if is_last or layout.sync == "every":
+        whole_model("all-reduce", "replicas", gradient / layout.shards, "backward")
     if is_last and layout.zero_stage in (1, 2):
         # The updated fp32 weights. zero.py can overlap this with the next forward. We don't count
         # on that, since no run of it on several GPUs has been measured.
@@ -309,10 +309,10 @@ def _exposed(shape: Shape, layout: Layout, cluster: Cluster, each: float) -> dic
     """The seconds in a step that each axis can't hide behind micro-batches of `each` seconds."""
     exposed: dict[str, float] = defaultdict(float)
     can_hide = cluster.overlap * each
-    for is_last, count in ((False, layout._micro_batches - 1), (True, 1)):
+    for is_last, count in ((False, layout.micro_batches - 1), (True, 1)):
         spare = {"forward": can_hide / 3, "backward": can_hide * 2 / 3, None: 0.0}
-        for one in _data_collectives(shape, layout, is_last):
-            seconds = _seconds(one, layout, cluster)
+        for one in data_collectives(shape, layout, is_last):
+            seconds = seconds_of(one, layout, cluster)
             hidden = min(seconds, spare[one.beside])
             spare[one.beside] -= hidden
             if seconds > 0:
@@ -320,7 +320,7 @@ def _exposed(shape: Shape, layout: Layout, cluster: Cluster, each: float) -> dic
     return dict(exposed)
 
 
-def _seconds(one: _Collective, layout: Layout, cluster: Cluster) -> float:
+def seconds_of(one: Collective, layout: Layout, cluster: Cluster) -> float:
     """Latency + bytes / bandwidth, within each node plus between the nodes.
 
     A byte crosses the network to a node only once, and spreads from there over the node's own
@@ -346,24 +346,24 @@ def _group(axis: str, layout: Layout) -> tuple[int, int]:
     if axis == "tp":
         return layout.tp, 1
     if axis == "replicas":
-        return layout.replicas, layout._shards * layout.tp
-    return layout._shards, layout.tp
+        return layout.replicas, layout.shards * layout.tp
+    return layout.shards, layout.tp
 
 
-def _sent(one: _Collective, ranks: int) -> float:
+def _sent(one: Collective, ranks: int) -> float:
     halves = 2 if one.kind == "all-reduce" else 1  # a reduce-scatter, and then an all-gather
-    return one.calls * halves * _share(ranks) * one.size
+    return one.calls * halves * share(ranks) * one.size
 
 
-def _share(ranks: int) -> float:
+def share(ranks: int) -> float:
     """The part of a full tensor that each rank sends in an all-gather or a reduce-scatter."""
     return (ranks - 1) / ranks
 
 
-def _traffic(shape: Shape, layout: Layout) -> dict[str, float]:
+def traffic(shape: Shape, layout: Layout) -> dict[str, float]:
     sent: dict[str, float] = defaultdict(float)
-    for is_last, count in ((False, layout._micro_batches - 1), (True, 1)):
-        for one in _tp_collectives(shape, layout) + _data_collectives(shape, layout, is_last):
+    for is_last, count in ((False, layout.micro_batches - 1), (True, 1)):
+        for one in _tp_collectives(shape, layout) + data_collectives(shape, layout, is_last):
             ranks, _ = _group(one.axis, layout)
             if ranks > 1:
                 sent[f"{one.kind} over {one.axis}"] += count * _sent(one, ranks)
@@ -373,7 +373,7 @@ def _traffic(shape: Shape, layout: Layout) -> dict[str, float]:
 # Memory
 
 
-def _model_state(
+def model_state(
     parameters: float, shards: int, zero_stage: int, sizes: tuple[int, int, int] = (4, 4, 8)
 ) -> dict[str, float]:
     """The ZeRO paper's formula (arXiv:1910.02054). Each stage shards one more part."""
@@ -385,9 +385,9 @@ def _model_state(
     }
 
 
-def _state(shape: Shape, layout: Layout) -> dict[str, float]:
-    block, root = _weights(shape, layout)
-    return _model_state(shape.layers * block + root, layout._shards, layout.zero_stage)
+def state_of(shape: Shape, layout: Layout) -> dict[str, float]:
+    block, root = block_and_root(shape, layout)
+    return model_state(shape.layers * block + root, layout.shards, layout.zero_stage)
 
 
 def _activations(shape: Shape, layout: Layout, recompute: str) -> float:
@@ -398,7 +398,7 @@ def _activations(shape: Shape, layout: Layout, recompute: str) -> float:
     if recompute == "full":
         return block_input
     if recompute == "selective":  # query, attention, key, value, gate and up; then out and down
-        split = 2 * dim + 2 * shape._kv_dim + 2 * shape.hidden
+        split = 2 * dim + 2 * shape.kv_dim + 2 * shape.hidden
         return block_input + width * (split / tp + 2 * dim)
     attention = 5 * dim  # queries, keys and values for each query head, the result, and its reshape
     mlp = 4 * shape.hidden  # gate, its SiLU, up, and their product
@@ -422,18 +422,18 @@ def _logits(shape: Shape, layout: Layout) -> float:
 
 def _peak_memory(shape: Shape, layout: Layout) -> dict[str, float]:
     """Activations shrink during backward, and gradients grow. We take the worst of four moments."""
-    block, root = _weights(shape, layout)
+    block, root = block_and_root(shape, layout)
     width, whole = _BYTES[layout.dtype], shape.layers * block + root
-    tokens = shape.seq_len * min(layout.micro_batch_size or layout._sequences, layout._sequences)
+    tokens = shape.seq_len * min(layout.micro_batch_size or layout.sequences, layout.sequences)
     saved = tokens * shape.layers * _activations(shape, layout, layout.recompute)
     one_block = tokens * _activations(shape, layout, "none")  # its recompute, or its gradients
     loss = {"activations": saved + tokens * _norm(shape, layout)}
     loss["logits"] = tokens * _logits(shape, layout)
 
     # The model state as a backward ends, and as it starts.
-    at_end = _state(shape, layout)
-    accumulates = layout._micro_batches > 1
-    if accumulates and layout._sync == "last":  # the gradients are not sharded until then
+    at_end = state_of(shape, layout)
+    accumulates = layout.micro_batches > 1
+    if accumulates and layout.sync == "last":  # the gradients are not sharded until then
         at_end["gradients"] = 4 * whole
     keeps_gradients = accumulates or layout.zero_stage == 0  # DDP never frees its buckets
     at_start = at_end if keeps_gradients else at_end | {"gradients": 0.0}
@@ -445,7 +445,7 @@ def _peak_memory(shape: Shape, layout: Layout) -> dict[str, float]:
         buffers = 0 if layout.dtype == "float32" else width * whole  # autocast's copies
     if accumulates and layout.zero_stage == 0:
         buffers += 4 * whole  # under no_sync, the gradients add up outside DDP's buckets
-    if accumulates and layout.replicas > 1 and layout._sync == "replicas-last":
+    if accumulates and layout.replicas > 1 and layout.sync == "replicas-last":
         buffers += 4 * root  # FSDP2 then keeps the input of its latest reduce-scatter
     table = width * shape.vocab_size * shape.dim / layout.tp  # the head's or embedding's gradient
     # A block's weights and gradients, the next one's weights, and the last one's fp32 gradients.

@@ -141,7 +141,7 @@ def _read_text(name: str, files: list[Path]) -> bytearray:
 
 
 def _pieces(file: Path) -> Iterator[bytes]:
-    if not _is_jsonl(file):
+    if not is_jsonl(file):
         with _open_text(file) as stream:
             while piece := stream.read(2**20):
                 if "\0" in piece:  # unmarked UTF-16 is often valid UTF-8, with a NUL by each letter
@@ -185,7 +185,7 @@ def read_jsonl(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, row
 
 
-def _is_jsonl(file: Path) -> bool:
+def is_jsonl(file: Path) -> bool:
     name = file.name.lower().removesuffix(".gz")
     if name.endswith((".jsonl", ".ndjson")):
         return True
@@ -208,10 +208,7 @@ def _open_text(file: Path) -> Iterator[io.TextIOWrapper]:
     with open(file, "rb") as on_disk:
         raw: Any = gzip.GzipFile(fileobj=on_disk) if on_disk.peek().startswith(GZIP) else on_disk
         try:
-            head = raw.peek(4)
-            if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-                raise DataError(f"{file} has the encoding UTF-32, {SAVE_AS}")
-            is_16 = head.startswith(UTF_16)
+            is_16 = raw.peek(2).startswith(UTF_16)
             yield io.TextIOWrapper(raw, "utf-16" if is_16 else "utf-8-sig")
         except UnicodeDecodeError as error:
             cause = f"is not in the encoding {'UTF-16' if is_16 else 'UTF-8'}"

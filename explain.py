@@ -29,17 +29,18 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, cost, data, device, flags, lifecycle, measure, parallel, refusals, train
-    from model import Block, ModelConfig, Transformer, summed_cross_entropy
+    import accumulate, cost, data, device, flags, measure, parallel, run, train
+    from model import Block, ModelConfig, Transformer
+    from report import cost_shape
 else:  # installed
-    from . import accumulate, cost, data, device, flags, lifecycle, measure, parallel, refusals
-    from . import train
-    from .model import Block, ModelConfig, Transformer, summed_cross_entropy
-
-__all__ = ["main"]
+    from . import accumulate, cost, data, device, flags, measure, parallel, run, train
+    from .model import Block, ModelConfig, Transformer
+    from .report import cost_shape
 
 Report = dict[str, Any]
 STATE = ("parameters", "gradients", "optimizer")  # the parts of the model state
@@ -108,7 +109,7 @@ def measure_layout(job: train.Job) -> Report:
         mine["sent"] = log.sent()  # what a ring would send for these collectives
     measured = {key: device.all_reduce(float(size), "mean").item() for key, size in mine.items()}
 
-    predicted = predict(config, job.shape, device.world_size())
+    predicted = predict(config, device.world_size())
     reduce_scattered = predicted.pop("reduce-scatter")
     predicted["sent_by_backend"] = predicted["sent"]
     if on_gloo and config.strategy in ("fsdp1", "fsdp2"):
@@ -120,12 +121,12 @@ def measure_layout(job: train.Job) -> Report:
 def gradient_errors(job: train.Job, batch: dict[str, Tensor]) -> Report:
     """Takes the job's first step, and compares its gradients with those of a plain model."""
     with torch.device("meta"):
-        plain = Transformer(job.shape)
+        plain = Transformer(job.config.shape)
     device.materializer(plain, job.device, seed=job.config.seed)(plain)
     logits, routing = plain(batch["inputs"].to(job.device))
-    loss = summed_cross_entropy(logits, batch["labels"].to(job.device))
+    loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].to(job.device).flatten())
     balance = job.config.balance * routing.imbalance.mean() if routing else 0
-    (loss / batch["labels"].numel() + balance).backward()
+    (loss + balance).backward()
 
     errors: dict[str, float] = {}
     hook = job.optimizer.register_step_pre_hook(  # the step will clear the gradients
@@ -137,44 +138,35 @@ def gradient_errors(job: train.Job, batch: dict[str, Tensor]) -> Report:
     return {"gradient_error": worst, "agrees": worst <= 1e-5}
 
 
-def predict(config: flags.Config, shape: ModelConfig, ranks: int) -> dict[str, float]:
-    """Bytes that one rank holds and sends in fp32, from the sizes alone, in the comparison."""
+def predict(config: flags.Config, ranks: int) -> dict[str, float]:
+    """Bytes that one rank holds and sends in the comparison, from the sizes alone."""
+    shape, layout = config.shape, cost_layout(config, ranks)
     # cost.py has the formulas for a dense model. A mixture is one too, with its experts on top, if
     # we take each router for an MLP with about as many weights.
     hidden = max(1, shape.experts // 3) if shape.experts else shape.hidden
-    sizes = _cost_shape(replace(shape, experts=0, hidden=hidden))
-    batch_size = MICRO_BATCHES * ranks // config.tp
-    layout = replace(_layout(config, ranks), batch_size=batch_size, micro_batch_size=1)
-    layout = replace(layout, dtype="float32")
-    held, traffic = cost._state(sizes, layout), cost._traffic(sizes, layout)
+    sizes = cost_shape(replace(shape, experts=0, hidden=hidden))
+    held, traffic = cost.state_of(sizes, layout), cost.traffic(sizes, layout)
     sent = traffic["total"]
     reduce_scatters = sum(size for name, size in traffic.items() if "reduce-scatter" in name)
 
     if config.strategy == "zero3":  # unlike FSDP, it keeps the last block unsharded after forward
-        block, _ = cost._weights(sizes, layout)
-        sent -= MICRO_BATCHES * share(ranks) * FLOAT * block
+        block, _ = cost.block_and_root(sizes, layout)
+        sent -= MICRO_BATCHES * cost.share(ranks) * FLOAT * block
     if shape.experts:
         # This rank's experts are a second model under FSDP, which has fewer ranks to shard over.
         experts = shape.layers * shape.experts * 3 * shape.dim * shape.hidden / config.ep
         shards = ranks // config.replicas // config.ep
-        for part, size in cost._model_state(experts, shards, zero_stage=3).items():
+        for part, size in cost.model_state(experts, shards, zero_stage=3).items():
             held[part] += size
-        one_pass = MICRO_BATCHES * share(shards) * FLOAT * experts
+        one_pass = MICRO_BATCHES * cost.share(shards) * FLOAT * experts
         # A block also sends its tokens to their experts and back, in forward and in backward.
         tokens = MICRO_BATCHES * shape.layers * shape.top_k * shape.seq_len
-        sent += 3 * one_pass + 4 * share(config.ep) * tokens * FLOAT * shape.dim
+        sent += 3 * one_pass + 4 * cost.share(config.ep) * tokens * FLOAT * shape.dim
         reduce_scatters += one_pass
     return held | {"sent": sent, "reduce-scatter": reduce_scatters}
 
 
-def share(ranks: int) -> float:
-    """The part of a full tensor that each rank sends in an all-gather or a reduce-scatter."""
-    return cost._share(ranks)
-
-
 def measure_recompute(mode: str) -> dict[str, int]:
-    from torch.utils.flop_counter import FlopCounterMode
-
     model = Transformer(ModelConfig())
     parallel.apply_recompute(model, mode)
     tokens = torch.zeros(8, 64, dtype=torch.long)
@@ -237,7 +229,7 @@ def show_compare(report: Report) -> str:
 
 def trace(config: flags.Config, where: torch.device) -> list[Report]:
     """What this rank does in one step: each block's forward and backward, and each collective."""
-    corpus = lifecycle.read_data(config)
+    corpus = run.read_data(config)
     job = train.build_job(config, where)
     for step in (1, 2):  # wrappers settle their order and their buckets in the first two
         job.step(step, corpus.batch(step, config.batch_size, config.seed))
@@ -326,14 +318,14 @@ def plan(params: float, ranks: int, accounting: str = "paper") -> dict[str, dict
     """Bytes on each rank, and bytes that it sends in a step of one micro-batch."""
     weight, gradient, optimizer, gathered = ACCOUNTING[accounting]
     memory = {
-        name: sum(cost._model_state(1, ranks, stage, (weight, gradient, optimizer)).values())
+        name: sum(cost.model_state(1, ranks, stage, (weight, gradient, optimizer)).values())
         for stage, name in enumerate(("ddp", "zero1", "zero2", "zero3"))
     }
     # Each reduce-scatters the gradients once. Stage 3 all-gathers twice, and the others once.
     traffic = dict.fromkeys(memory, gradient + weight) | {"zero3": gradient + 2 * gathered}
     return {
         "memory": {name: params * size for name, size in memory.items()},
-        "traffic": {name: params * share(ranks) * size for name, size in traffic.items()},
+        "traffic": {name: params * cost.share(ranks) * size for name, size in traffic.items()},
     }
 
 
@@ -367,7 +359,7 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
         raise ValueError(f"a dry run takes at most {MAX_DRY_RUN_RANKS:,} --ranks, so use plan")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
-        rounds, _ = refusals.micro_batches(config)
+        rounds, _ = config.micro_batches(ranks)
         if rounds > MAX_DRY_RUN_MICRO_BATCHES:
             raise ValueError(
                 f"a dry run takes at most {MAX_DRY_RUN_MICRO_BATCHES:,} micro-batches, "
@@ -383,7 +375,7 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
     job = train.build_job(config, torch.device("cpu"), materialize=lambda model: None)
-    rounds, size = refusals.micro_batches(config)
+    rounds, size = config.micro_batches(device.world_size())
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:
         choices //= config.tp
@@ -393,7 +385,7 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
         for index in range(count):
             with accumulate.gradient_sync(job.model, None, config.sync, is_last=index == count - 1):
                 tokens = torch.zeros(size, config.seq_len, dtype=torch.long)
-                job._cross_entropy({"inputs": tokens, "labels": tokens})[0].backward()
+                job.summed_loss({"inputs": tokens, "labels": tokens}).backward()
             after_each()
 
     # Fake tensors have no values, so we answer for `counts.tolist()` in the model: an even split.
@@ -442,30 +434,30 @@ def show_dry_run(report: Report) -> str:
 
 # Time: where a step's seconds go, by cost.py
 
-_ACCURACY = (
+ACCURACY = (
     "This is an estimate. On 254 published runs on H100s, its median error was 4%, and 4 in 5 were "
     "within 14%. Those runs were nanotron's, not ours. The constants were fitted to them, and none "
     "used FSDP or recompute. train.py has no fused kernels, and may take 1.3 to 1.5 times "
     "as long."
 )
-_ZERO_STAGES = {"single": 0, "ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp2": 3}
-_USABLE = 0.9  # of a device's memory. The rest is for the allocator's slack and NCCL's buffers.
+ZERO_STAGES = {"single": 0, "ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp2": 3}
+USABLE = 0.9  # of a device's memory. The rest is for the allocator's slack and NCCL's buffers.
 
 
-def _time(config: flags.Config, args: argparse.Namespace) -> Report:
-    cluster = _read_cluster(args.cluster)
-    found = _estimate(config, args.ranks, cluster, args.tokens)
-    return found | {"cluster": _machines(args, cluster), "notes": _notes([config], args, cluster)}
+def time(config: flags.Config, args: argparse.Namespace) -> Report:
+    cluster = read_cluster(args.cluster)
+    found = estimate_for(config, args.ranks, cluster, args.tokens)
+    return found | {"cluster": machines(args, cluster), "notes": caveats([config], args, cluster)}
 
 
-def _estimate(
+def estimate_for(
     config: flags.Config, ranks: int, cluster: cost.Cluster, tokens: float | None
 ) -> Report:
     """cost.py's estimate for train.py's flags, with the useful computation told from the rest."""
-    shape, layout = _shape_and_layout(config, ranks)
+    shape, layout = shape_and_layout(config, ranks)
     estimate = cost.estimate(shape, layout, cluster)
     once = cost.estimate(shape, replace(layout, recompute="none"), cluster).computation
-    useful = once * config.batch_size * config.tp / ranks / layout._sequences
+    useful = once * config.batch_size * config.tp / ranks / layout.sequences
     losses = {
         "recompute": estimate.computation - once,
         "masked sequences": once - useful,  # on ranks that the batch has left short
@@ -478,31 +470,26 @@ def _estimate(
     return asdict(estimate) | {
         "parts": {"computation": useful} | losses,
         "bottleneck": worst if is_large else "computation",
-        "fits": estimate.memory["total"] <= _USABLE * cluster.memory,
-        "usable_memory": _USABLE * cluster.memory,
+        "fits": estimate.memory["total"] <= USABLE * cluster.memory,
+        "usable_memory": USABLE * cluster.memory,
         "days": tokens / (estimate.tokens_per_second * ranks) / 86_400 if tokens else None,
         "ranks": ranks,
-        "micro_batches": layout._micro_batches,
+        "micro_batches": layout.micro_batches,
     }
 
 
-def _shape_and_layout(config: flags.Config, ranks: int) -> tuple[cost.Shape, cost.Layout]:
+def shape_and_layout(config: flags.Config, ranks: int) -> tuple[cost.Shape, cost.Layout]:
     if config.strategy == "fsdp1" or config.compile or config.offload:
         raise ValueError("there is no estimate for --strategy fsdp1, --compile or --offload")
-    model = lifecycle._model_shape(config)
-    refusals.check_degrees(config, model, ranks)
-    return _cost_shape(model), _layout(config, ranks)
+    flags.check_layout(config, ranks, "cuda")
+    return cost_shape(config.shape), cost_layout(config, ranks)
 
 
-def _cost_shape(model: ModelConfig) -> cost.Shape:
-    return cost.Shape(**{size.name: getattr(model, size.name) for size in fields(cost.Shape)})
-
-
-def _layout(config: flags.Config, ranks: int) -> cost.Layout:
+def cost_layout(config: flags.Config, ranks: int) -> cost.Layout:
     return cost.Layout(
         ranks=ranks,
         batch_size=config.batch_size,
-        zero_stage=_ZERO_STAGES.get(config.strategy, 3),
+        zero_stage=ZERO_STAGES.get(config.strategy, 3),
         tp=config.tp,
         micro_batch_size=config.micro_batch_size,
         replicas=config.replicas,
@@ -515,7 +502,7 @@ def _layout(config: flags.Config, ranks: int) -> cost.Layout:
     )
 
 
-def _read_cluster(name: str) -> cost.Cluster:
+def read_cluster(name: str) -> cost.Cluster:
     if name.lower() in cost.CLUSTERS:
         return cost.CLUSTERS[name.lower()]
     if not Path(name).exists():
@@ -532,18 +519,18 @@ def _read_cluster(name: str) -> cost.Cluster:
         ) from None
 
 
-def _machines(args: argparse.Namespace, cluster: cost.Cluster) -> str:
+def machines(args: argparse.Namespace, cluster: cost.Cluster) -> str:
     return (
         f"{args.ranks:,} x {args.cluster}, in nodes of {cluster.ranks_per_node} with "
         f"{readable(cluster.network_bandwidth)}/s of network each"
     )
 
 
-def _notes(
+def caveats(
     configs: list[flags.Config], args: argparse.Namespace, cluster: cost.Cluster
 ) -> list[str]:
     """How far to trust the estimates for these layouts."""
-    notes = [_ACCURACY]
+    notes = [ACCURACY]
     if args.ranks > cluster.ranks_per_node and any(cluster.ranks_per_node % c.tp for c in configs):
         notes.append("It is weak where tp spans nodes: some such runs took 2 to 5 times as long.")
     if args.ranks > 256:
@@ -557,7 +544,7 @@ def _notes(
     return notes
 
 
-def _show_time(found: Report) -> str:
+def show_time(found: Report) -> str:
     seconds, peak = found["seconds"], found["memory"]["total"]
     parts = found["parts"] | {"total": seconds}
     rows = [[name, f"{time:.3f}", f"{time / seconds:.0%}"] for name, time in parts.items()]
@@ -580,42 +567,42 @@ def _show_time(found: Report) -> str:
 
 # Choose: the same estimate, for every layout
 
-_LAYOUT_FLAGS = ("strategy", "replicas", "tp", "sequence_parallel", "micro_batch_size", "recompute")
+LAYOUT_FLAGS = ("strategy", "replicas", "tp", "sequence_parallel", "micro_batch_size", "recompute")
 
 
-def _choose(config: flags.Config, args: argparse.Namespace) -> Report:
+def choose(config: flags.Config, args: argparse.Namespace) -> Report:
     """The five fastest kinds of layout that fit. A layout flag that the user gave is kept."""
-    cluster = _read_cluster(args.cluster)
+    cluster = read_cluster(args.cluster)
     if args.ranks > MAX_DRY_RUN_RANKS:
         raise ValueError(f"choose takes at most {MAX_DRY_RUN_RANKS:,} --ranks")
-    _shape_and_layout(config, args.ranks)  # refuses what no choice of ours could mend
-    given = {name: getattr(config, name) for name in _LAYOUT_FLAGS if name in args}
+    shape_and_layout(config, args.ranks)  # refuses what no choice of ours could mend
+    given = {name: getattr(config, name) for name in LAYOUT_FLAGS if name in args}
     found = {}
-    for choice in _choices(config, args.ranks):
+    for choice in candidates(config, args.ranks):
         with suppress(ValueError):  # train.py would refuse it
             one = replace(config, **choice | given)
             if one not in found:
-                found[one] = _estimate(one, args.ranks, cluster, args.tokens)
+                found[one] = estimate_for(one, args.ranks, cluster, args.tokens)
 
     fitting = sorted(
         (one for one in found if found[one]["fits"]), key=lambda c: found[c]["seconds"]
     )
     if not fitting:
-        raise ValueError(_too_large(found))
+        raise ValueError(too_large(found))
     kinds: dict[tuple[str, int, bool], flags.Config] = {}
     for one in fitting:
         kinds.setdefault((one.strategy, one.tp, one.replicas > 1), one)
     best = list(kinds.values())[:5]
     everything = [one.name for one in fields(config)]
     rows = [
-        found[one] | {"layout": _spell(one, _LAYOUT_FLAGS), "flags": _spell(one, everything)}
+        found[one] | {"layout": spell(one, LAYOUT_FLAGS), "flags": spell(one, everything)}
         for one in best
     ]
-    counts = {"cluster": _machines(args, cluster), "tried": len(found), "fitting": len(fitting)}
-    return counts | {"layouts": rows, "notes": _notes(best, args, cluster)}
+    counts = {"cluster": machines(args, cluster), "tried": len(found), "fitting": len(fitting)}
+    return counts | {"layouts": rows, "notes": caveats(best, args, cluster)}
 
 
-def _choices(config: flags.Config, ranks: int) -> Iterator[Report]:
+def candidates(config: flags.Config, ranks: int) -> Iterator[Report]:
     def divisors(number: int) -> list[int]:
         small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
         return sorted({*small, *(number // one for one in small)})
@@ -629,10 +616,10 @@ def _choices(config: flags.Config, ranks: int) -> Iterator[Report]:
             size = math.ceil(sequences / math.ceil(sequences / 2**power))  # evened out
             splits_the_sequence = tp > 1 and config.seq_len % tp == 0
             values = (strategy, replicas, tp, splits_the_sequence, size, recompute)
-            yield dict(zip(_LAYOUT_FLAGS, values, strict=True))
+            yield dict(zip(LAYOUT_FLAGS, values, strict=True))
 
 
-def _too_large(found: dict[flags.Config, Report]) -> str:
+def too_large(found: dict[flags.Config, Report]) -> str:
     smallest = min(found, key=lambda one: found[one]["memory"]["total"])
     memory, usable = found[smallest]["memory"], found[smallest]["usable_memory"]
     state = sum(memory[part] for part in STATE)
@@ -646,12 +633,12 @@ def _too_large(found: dict[flags.Config, Report]) -> str:
     cause = max(causes, key=lambda name: causes[name])
     return (
         f"no layout fits in the usable {readable(usable)}: the smallest "
-        f"({_spell(smallest, _LAYOUT_FLAGS)}) needs {readable(memory['total'])}, "
+        f"({spell(smallest, LAYOUT_FLAGS)}) needs {readable(memory['total'])}, "
         f"and {readable(causes[cause])} of that is {cause}"
     )
 
 
-def _spell(config: flags.Config, names: Sequence[str]) -> str:
+def spell(config: flags.Config, names: Sequence[str]) -> str:
     """The flags that give these fields their values. Defaults are left out, bar the strategy."""
     words, defaults = [], flags.Config()
     for name in names:
@@ -665,7 +652,7 @@ def _spell(config: flags.Config, names: Sequence[str]) -> str:
     return shlex.join(words)
 
 
-def _show_choose(found: Report) -> str:
+def show_choose(found: Report) -> str:
     header = ["", "tokens/s a rank", "MFU", "memory", "days", "bottleneck", "its share"]
     rows, layouts = [], []
     for place, one in enumerate(found["layouts"], start=1):
@@ -677,7 +664,7 @@ def _show_choose(found: Report) -> str:
         layouts.append(f"{place}  {one['layout']}")
     title = (
         f"For {found['cluster']}:\n{found['fitting']:,} of {found['tried']:,} layouts fit in "
-        f"{readable(found['layouts'][0]['usable_memory'])}, which is {_USABLE:.0%} of a device. "
+        f"{readable(found['layouts'][0]['usable_memory'])}, which is {USABLE:.0%} of a device. "
         "These are the fastest, one for each\nstrategy and tp, with and without replicas."
     )
     advice = (
@@ -730,37 +717,38 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def run(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
+def answer(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
     """The command's report, and the function that turns it into text."""
     if args.command == "plan":
         plans = {name: plan(args.params, args.ranks, name) for name in ACCOUNTING}
         report = plans if args.all else plans["paper"]["memory"]
         return report, lambda _: show_plan(args.params, args.ranks)
-    config = flags.from_namespace(args)
+    names = [one.name for one in fields(flags.Config) if one.name in args]
+    config = flags.Config(**{name: getattr(args, name) for name in names})
     if args.command == "dry-run":
         return dry_run(config, args.ranks), show_dry_run
     if args.command == "time":
-        return _time(config, args), _show_time
+        return time(config, args), show_time
     if args.command == "choose":
-        return _choose(config, args), _show_choose
+        return choose(config, args), show_choose
     where = device.pick_device(config.device)
-    with lifecycle.process_group(config, where):
+    with run.connect(config, where):
         if args.command == "trace":
             return trace(config, where), show_trace
         return compare(where), show_compare
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with refusals.error_exits(), refusals.checking_input():
+    with run.error_exits(), run.checking_input():
         args = parse(sys.argv[1:] if argv is None else argv)
-        report, show = run(args)
+        report, show = answer(args)
     if int(os.environ.get("RANK", 0)) != 0:
         return
     print(json.dumps(report) if args.json else show(report), flush=True)
     if args.command == "compare":
         wrong = [name for name, row in report["layouts"].items() if not row["agrees"]]
         if wrong:
-            refusals.refuse(f"these layouts disagree with one process: {', '.join(wrong)}")
+            run.refuse(f"these layouts disagree with one process: {', '.join(wrong)}")
 
 
 # Printing

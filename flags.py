@@ -1,29 +1,39 @@
-"""The flags of train.py, and the combinations of them that are refused.
+"""The settings of train.py, and all the checks of them.
 
 Each field of `Config` is one flag. A flag that only some strategies can honour names them, and
-changing it under any other is refused, not ignored in silence. Nothing here needs torch.
-
-    from flags import parse
-
-    config = parse(["--strategy", "fsdp2", "--replicas", "2"])
-    assert config.sync == "replicas-last"
+changing it under any other is refused, not ignored in silence. A check raises ValueError, with one
+sentence that gives the cause and the fix.
 """
 
 import argparse
 import difflib
 import math
+import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NoReturn, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
-__all__ = ["Config", "Parser", "add_flags", "from_namespace", "parse"]
+import torch
+
+if TYPE_CHECKING or not __package__:  # run from a checkout
+    from data import Corpus
+    from model import ModelConfig
+else:  # installed
+    from .data import Corpus
+    from .model import ModelConfig
 
 STRATEGIES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2")
 SHARDS_WEIGHTS = ("zero3", "fsdp1", "fsdp2")
 DTYPES = ("float32", "bfloat16", "float16")
 RECOMPUTE = ("none", "full", "selective", "reentrant")
 DDP, FSDP1, FSDP2, FSDP = ("ddp",), ("fsdp1",), ("fsdp2",), ("fsdp1", "fsdp2")
+LESS_MEMORY = (
+    "so lower --micro-batch-size, add --recompute full, shard over more ranks with "
+    "--strategy fsdp2, or make the model or --batch-size smaller"
+)
 
 
 def flag(default: Any, help: str, **rules: Any) -> Any:
@@ -178,6 +188,18 @@ class Config:
         title="using a saved run",
     )
 
+    def __post_init__(self) -> None:
+        _check_each_flag(self)
+        _check_combinations(self)
+
+    # What follows from the flags
+
+    @property
+    def shape(self) -> ModelConfig:
+        sizes = {size.name: getattr(self, size.name) for size in fields(ModelConfig)}
+        sizes["vocab_size"] = self.vocab_size or 256
+        return ModelConfig(**sizes)
+
     @property
     def sync(self) -> str:
         """--grad-sync, or else the mode that defers most without holding more gradient memory."""
@@ -196,72 +218,99 @@ class Config:
         is_no_shard = (self.fsdp1_sharding or "").upper() == "NO_SHARD"
         return self.strategy in SHARDS_WEIGHTS and not is_no_shard
 
-    # What is refused
+    def dtype_on(self, device_type: str) -> str:
+        """--dtype, or else bf16 on an accelerator that has it in hardware, or else fp32."""
+        if self.dtype or device_type == "cpu":
+            return self.dtype or "float32"
+        native_only = {"including_emulation": False} if device_type == "cuda" else {}
+        has_bf16 = torch.get_device_module(device_type).is_bf16_supported(**native_only)
+        return "bfloat16" if has_bf16 else "float32"
 
-    def __post_init__(self) -> None:
-        self._check_each_flag()
-        self._check_combinations()
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up, and then a cosine down to a tenth."""
+        if step <= self.warmup:
+            return self.lr * step / self.warmup
+        fraction = (step - self.warmup) / max(1, self.steps - self.warmup)
+        return self.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * fraction)) / 2)
 
-    def _check_each_flag(self) -> None:
-        defaults = {one.name: one.default for one in fields(self)}
-        for one in fields(self):
-            name, value, rules = _spelling(one.name), getattr(self, one.name), one.metadata
-            if value == one.default:
-                continue
-            if "least" in rules and not rules["least"] <= value < math.inf:
-                raise ValueError(
-                    f"{name} must be finite and at least {rules['least']}, not {value}"
-                )
-            if "most" in rules and value > rules["most"]:
-                raise ValueError(f"{name} must be at most {rules['most']:,}, not {value:,}")
-            if "path" in rules:
-                _check_path(name, str(value))
-            if "only" in rules and self.strategy not in rules["only"]:
-                given = name if isinstance(value, bool) else f"{name} {value}"
-                raise ValueError(
-                    f"{given} does not apply to {self.strategy}, "
-                    f"so drop it or use --strategy {' or '.join(rules['only'])}"
-                )
-            needs = rules.get("needs")
-            if needs and getattr(self, needs) == defaults[needs]:
-                raise ValueError(f"{name} does nothing without {_spelling(needs)}, so add that")
+    def is_due(self, step: int, every: int) -> bool:
+        """For --save-every and --eval-every. The last step is always due."""
+        return step == self.steps or (every > 0 and step % every == 0)
 
-    def _check_combinations(self) -> None:
-        if self.strategy not in STRATEGIES:
-            raise ValueError(f"there is no strategy {self.strategy}, so take one of {STRATEGIES}")
-        if self.dropout >= 1:
-            raise ValueError(f"--dropout must be below 1, not {self.dropout}")
-        if self.eval_every and not self.eval_batches:
-            raise ValueError("--eval-every needs --eval-batches above 0")
-        if self.resume == "" and not self.out:
-            raise ValueError("--resume needs a checkpoint's path, or --out")
-        if self.resume:
-            _check_path("--resume", str(self.resume))
-        if self.prompt is not None and not (self.prompt and self.sample_tokens):
-            raise ValueError("--prompt needs some text, and --sample-tokens above 0")
-        if self.grad_sync == "replicas-last" and self.strategy != "fsdp2":
+    def micro_batches(self, ranks: int) -> tuple[int, int]:
+        """How many the busiest rank runs in a step, and the sequences in a full one."""
+        sequences = math.ceil(self.batch_size * self.tp / ranks)
+        size = min(self.micro_batch_size or sequences, sequences)
+        return math.ceil(sequences / size), size
+
+    def validation_batches(self, corpus: Corpus) -> Iterator[dict[str, torch.Tensor]]:
+        for index in range(self.eval_batches):
+            yield corpus.batch(index, self.batch_size, self.seed, validation=True)
+
+    def prompt_tokens(self, corpus: Corpus) -> list[int]:
+        if self.prompt is None:
+            return list(b"The ") if corpus.is_text and corpus.vocab_size > 127 else [0]
+        if corpus.is_text:
+            return list(os.fsencode(self.prompt))
+        return [int(word) if word.isdecimal() else -1 for word in self.prompt.split()]
+
+
+# Checks of the flags alone
+
+
+def _check_each_flag(config: Config) -> None:
+    defaults = {one.name: one.default for one in fields(config)}
+    for one in fields(config):
+        name, value, rules = _spelling(one.name), getattr(config, one.name), one.metadata
+        if value == one.default:
+            continue
+        if "least" in rules and not rules["least"] <= value < math.inf:
+            raise ValueError(f"{name} must be finite and at least {rules['least']}, not {value}")
+        if "most" in rules and value > rules["most"]:
+            raise ValueError(f"{name} must be at most {rules['most']:,}, not {value:,}")
+        if "path" in rules:
+            _check_path(name, str(value))
+        if "only" in rules and config.strategy not in rules["only"]:
+            given = name if isinstance(value, bool) else f"{name} {value}"
             raise ValueError(
-                f"{self.strategy} has no --grad-sync replicas-last, so use every or last, or fsdp2"
+                f"{given} does not apply to {config.strategy}, "
+                f"so drop it or use --strategy {' or '.join(rules['only'])}"
             )
-        if self.strategy == "fsdp1" and self.offload and self.grad_sync == "every":
-            raise ValueError(
-                "with --offload, FSDP1 keeps only its latest reduction, so use --grad-sync last"
-            )
-        if not self.use_orig_params and self.weight_decay:
-            raise ValueError(
-                "--no-use-orig-params would decay the norms too, so add --weight-decay 0"
-            )
-        if self.find_unused and self.recompute == "reentrant":
-            raise ValueError(
-                "--find-unused can't see into --recompute reentrant, so use --recompute full"
-            )
-        if self.compile_mode != "default" and self.compile_backend != "inductor":
-            raise ValueError("--compile-mode is for inductor, so drop it or drop --compile-backend")
-        has_expert_units = self.experts and (self.tp > 1 or self.ep > 1)
-        if (self.force_sum or self.expert_divide_factor) and not has_expert_units:
-            raise ValueError(
-                "--force-sum and --expert-divide-factor need --experts with --ep or --tp"
-            )
+        needs = rules.get("needs")
+        if needs and getattr(config, needs) == defaults[needs]:
+            raise ValueError(f"{name} does nothing without {_spelling(needs)}, so add that")
+
+
+def _check_combinations(config: Config) -> None:
+    if config.dropout >= 1:
+        raise ValueError(f"--dropout must be below 1, not {config.dropout}")
+    if config.eval_every and not config.eval_batches:
+        raise ValueError("--eval-every needs --eval-batches above 0")
+    if config.resume == "" and not config.out:
+        raise ValueError("--resume needs a checkpoint's path, or --out")
+    if config.resume:
+        _check_path("--resume", str(config.resume))
+    if config.prompt is not None and not (config.prompt and config.sample_tokens):
+        raise ValueError("--prompt needs some text, and --sample-tokens above 0")
+    if config.grad_sync == "replicas-last" and config.strategy != "fsdp2":
+        raise ValueError(
+            f"{config.strategy} has no --grad-sync replicas-last, so use every or last, or fsdp2"
+        )
+    if config.strategy == "fsdp1" and config.offload and config.grad_sync == "every":
+        raise ValueError(
+            "with --offload, FSDP1 keeps only its latest reduction, so use --grad-sync last"
+        )
+    if not config.use_orig_params and config.weight_decay:
+        raise ValueError("--no-use-orig-params would decay the norms too, so add --weight-decay 0")
+    if config.find_unused and config.recompute == "reentrant":
+        raise ValueError(
+            "--find-unused can't see into --recompute reentrant, so use --recompute full"
+        )
+    if config.compile_mode != "default" and config.compile_backend != "inductor":
+        raise ValueError("--compile-mode is for inductor, so drop it or drop --compile-backend")
+    has_expert_units = config.experts and (config.tp > 1 or config.ep > 1)
+    if (config.force_sum or config.expert_divide_factor) and not has_expert_units:
+        raise ValueError("--force-sum and --expert-divide-factor need --experts with --ep or --tp")
 
 
 def _check_path(name: str, path: str) -> None:
@@ -269,6 +318,104 @@ def _check_path(name: str, path: str) -> None:
         raise ValueError(f"{name} is empty, so give it a path (is a variable unset?)")
     if re.match(r"[a-z][a-z\d+.-]+://", path, re.IGNORECASE):
         raise ValueError(f"{name} {path} is a URL, so give a path on a mounted file system")
+
+
+# Checks against the data
+
+
+def check_data(path: str | None, out: str | Path | None) -> None:
+    """Call this before reading: a rank that opens a pipe may wait for ever."""
+    if path is None or not os.path.exists(path):
+        return
+    is_stream = not os.path.isfile(path) and not os.path.isdir(path)
+    if is_stream and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError(f"{path} is a pipe, which the ranks can't all read, so save it as a file")
+    if out and Path(out).resolve() == Path(path).resolve():
+        raise ValueError(f"a resumed run would read its own files in {path}, so take another --out")
+
+
+def check_corpus(config: Config, corpus: Corpus) -> None:
+    """Refuses now what would otherwise fail only once the training is done."""
+    prompt = config.prompt_tokens(corpus)
+    if not prompt or not all(0 <= token < corpus.vocab_size for token in prompt):
+        kind = "bytes" if corpus.is_text else "numbers, with spaces between them,"
+        raise ValueError(f"for {corpus.name}, --prompt must be {kind} below {corpus.vocab_size}")
+    for _ in config.validation_batches(corpus):  # drawing a batch checks its tokens
+        pass
+
+
+# Checks against the ranks and their devices
+
+
+def check_layout(config: Config, ranks: int, device_type: str) -> None:
+    if config.strategy == "single" and ranks > 1:
+        raise ValueError(f"--strategy single is for one process, not {ranks}, so use ddp")
+    shape = config.shape
+    split_by_tp = {"heads": shape.heads, "key-value heads": shape.kv_heads}
+    if not config.experts:
+        split_by_tp["hidden features"] = shape.hidden
+    if config.sequence_parallel:
+        split_by_tp["tokens of a sequence"] = shape.seq_len
+    for what, count in split_by_tp.items():
+        if count % config.tp != 0:
+            most = math.gcd(ranks // config.replicas, *split_by_tp.values())
+            raise ValueError(f"--tp {config.tp} does not divide {count} {what}, so try --tp {most}")
+    if device_type == "cuda" and config.compile_mode in ("reduce-overhead", "max-autotune"):
+        _check_cuda_graphs(config, ranks)
+    uses_gloo = config.backend == "gloo" or "cuda:gloo" in (config.backend or "")
+    if device_type == "cuda" and uses_gloo and ranks > 1:
+        _check_gloo_on_cuda(config)
+
+
+def _check_cuda_graphs(config: Config, ranks: int) -> None:
+    """A CUDA graph reuses the memory of its outputs, and expects each run to free the same ones."""
+    start = f"--compile-mode {config.compile_mode} uses CUDA graphs, which can't"
+    instead = "or use max-autotune-no-cudagraphs"
+    count, _ = config.micro_batches(ranks)
+    if count > 1:
+        raise ValueError(f"{start} accumulate gradients, so drop --micro-batch-size {instead}")
+    if config.recompute in ("full", "reentrant"):
+        raise ValueError(f"{start} be recomputed, so take --recompute selective {instead}")
+
+
+def _check_gloo_on_cuda(config: Config) -> None:
+    """The all-gather that DTensors use crashes the process there."""
+    has_dtensors = config.shards_weights or config.strategy in ("zero1", "zero2")
+    gathers = {
+        "--export": config.export and config.shards_weights,
+        "--save-form full": config.save_form == "full" and has_dtensors,
+        "--resume": config.resume is not None and config.strategy == "fsdp1" and has_dtensors,
+        "--sequence-parallel": config.sequence_parallel,
+    }
+    for name, does in gathers.items():
+        if does:
+            raise ValueError(f"gloo can't gather on a GPU, as {name} must, so drop --backend")
+
+
+def check_memory(config: Config, parameters: int, ranks: int, where: torch.device) -> None:
+    """Refuses an absurd size. These are only bounds that no layout beats: cost.py has estimates."""
+    _, sequences = config.micro_batches(ranks)
+    for_a_token = 2 * (config.layers * config.dim + config.shape.vocab_size) / config.tp
+    host = torch.device("cpu")
+    for needed, place in [
+        (16 * parameters / ranks, host if config.offload else where),  # the model state
+        (sequences * config.seq_len * for_a_token, where),  # the blocks' inputs, and the logits
+        (16 * config.batch_size * config.seq_len, host),  # every rank makes the global batch
+    ]:
+        if needed > (there_is := _memory_of_a_rank(place)):
+            raise ValueError(
+                f"a rank needs at least {needed / 1e9:,.1f} GB of {place.type} memory, and has "
+                f"{there_is / 1e9:,.1f} GB, {LESS_MEMORY}"
+            )
+
+
+def _memory_of_a_rank(where: torch.device) -> float:
+    if where.type != "cpu":
+        return torch.get_device_module(where).mem_get_info(where)[1]
+    if sys.platform != "linux":
+        return math.inf
+    sizes = re.findall(r"(?:Mem|Swap)Total: +(\d+) kB", Path("/proc/meminfo").read_text())
+    return 1024 * sum(map(int, sizes)) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 # From the command line to a Config
@@ -326,15 +473,7 @@ def _strategy(name: str) -> str:
     return name
 
 
-def from_namespace(args: argparse.Namespace) -> Config:
-    return Config(**{f.name: getattr(args, f.name) for f in fields(Config) if f.name in args})
-
-
-def parse(argv: Sequence[str] | None = None) -> Config:
-    return from_namespace(parse_given(argv))
-
-
-def parse_given(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_given(argv: Sequence[str] | None) -> dict[str, Any]:
     """Only the flags that `argv` gives, with no defaults."""
     parser = Parser(
         usage="torchrun --nproc-per-node N train.py [flags]",
@@ -342,7 +481,7 @@ def parse_given(argv: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add_flags(parser)
-    return parser.parse_args(argv)
+    return vars(parser.parse_args(argv))
 
 
 def _spelling(name: str) -> str:

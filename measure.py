@@ -42,6 +42,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import TorchDispatchMode  # documented, though under this name
+from torch.utils._pytree import tree_leaves  # no public name
 
 __all__ = [
     "Allocations",
@@ -206,11 +207,10 @@ def bytes_written() -> int | None:
 
 def model_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, int]:
     """Bytes that this rank holds now. It counts storage, so a view counts as all that it views."""
-    state = [list(of_one_parameter.values()) for of_one_parameter in optimizer.state.values()]
     return {
         "parameters": _storage_bytes(list(model.parameters())),
         "gradients": _storage_bytes([p.grad for p in model.parameters()]),
-        "optimizer": _storage_bytes(state),
+        "optimizer": _storage_bytes(list(optimizer.state.values())),
     }
 
 
@@ -271,12 +271,9 @@ def _from_all_ranks(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    """The tensors in a nest of lists and tuples. Of a DTensor, this rank's shard."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors(item)]
-    if isinstance(value, DTensor):
-        return [value.to_local()]
-    return [value] if isinstance(value, Tensor) else []
+    """The tensors in a nest of lists, tuples and dicts. Of a DTensor, this rank's shard."""
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [one.to_local() if isinstance(one, DTensor) else one for one in tensors]
 
 
 def _nbytes(value: Any) -> int:

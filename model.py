@@ -254,16 +254,10 @@ class Transformer(nn.Module):
         return logits, Routing(torch.stack(imbalances, dim=1).mean(1), torch.stack(counts, dim=1))
 
 
-def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The loss as a sum over the tokens, so that micro-batches and ranks can add theirs up."""
-    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-
-
-# The model's parts by name, for the files that split it. `model_parallel.apply_tp` explains the
-# roles. It keeps the embedding and the head whole, so train.py gives those the role "vocabulary".
+# The model's parts by name, for the files that split it. `model_parallel.apply_tp` has the roles.
 EXPERTS = "layers.*.mlp.experts"
 TP_PLAN = {
-    "embed": "split",
+    "embed": "vocabulary",
     "layers.*.*_norm": "tokenwise",
     "layers.*.attention": "enter",
     "layers.*.attention.query": "colwise",
@@ -271,7 +265,7 @@ TP_PLAN = {
     "layers.*.attention.value": "colwise",
     "layers.*.attention.out": "rowwise",
     "norm": "tokenwise",
-    "head": "join",
+    "head": "vocabulary",
 }
 TP_PLAN_MLP = {  # added for a dense model
     "layers.*.mlp": "enter",

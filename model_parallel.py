@@ -105,7 +105,7 @@ def apply_tp(
     "enter", but then each colwise matmul has its own all-reduce in backward. An all-reduce* is of
     the module's weight gradients, and waits until FSDP2 or the optimizer uses them. With the role
     "vocabulary", an embedding sends as "rowwise" does, and a head as "enter". `sharded_logits`
-    has the rest.
+    has the rest. A vocabulary so small that some rank would get none of it stays whole.
 
     A weight with no role is copied to every rank, and nothing sums its gradient. That is right only
     if it sees all the tokens and all the heads. If it doesn't, you must sum it yourself, and its
@@ -134,23 +134,20 @@ def apply_tp(
         return tuple(DTensor.from_local(x, mesh, [between]).full_tensor() for x in inputs)
 
     names = _names_of_parameters(model)
-    for pattern, role in plan.items():
-        _check_role(pattern, role)
+    for pattern, planned in plan.items():
         for name, module in _match(model, pattern).items():
+            role = _role_of(name, module, planned, mesh)
             if role in ("split", "join", "tokenwise") and not sequence_parallel:
                 continue
             if role == "join":
                 module.register_forward_pre_hook(join)
-                continue
-            if role == "vocabulary":
-                _check_vocabulary(mesh, name, module)
+            elif role == "vocabulary":
                 split = _split_embedding if isinstance(module, nn.Embedding) else _split_head
                 split(module, mesh, between)
-                continue
-            _check_features(mesh, name, module, role)
-            style = styles[role] if isinstance(role, str) else role
-            # With no source rank, each rank takes its shard from its own copy, and nothing is sent.
-            parallelize_module(module, mesh, style, src_data_rank=None)
+            else:
+                style = styles[role] if isinstance(role, str) else role
+                # With no source rank, each rank cuts its shard from its own copy: nothing is sent.
+                parallelize_module(module, mesh, style, src_data_rank=None)
     _restore_parameters(model, names)
     if check:
         _watch_weights_with_no_role(model, mesh, plan, sequence_parallel)
@@ -383,8 +380,8 @@ def _divide_list(name: str, experts: nn.ModuleList, mesh: DeviceMesh) -> None:
             experts[index] = nn.Identity()  # a placeholder, so that the others keep their names
         _run_at_owner(experts[index], owner, group)
     # These weights are plain tensors, so nothing on them says that other ranks hold other experts.
-    # accumulate.py reads these attributes, to take the gradient's norm over all the experts.
-    vars(experts).update(ep_mesh=mesh, ep_size=group.size())
+    # accumulate.py reads this attribute, to take the gradient's norm over all the experts.
+    vars(experts)["ep_mesh"] = mesh
 
 
 def _run_at_owner(expert: nn.Module, owner: int, group: dist.ProcessGroup) -> None:
@@ -437,29 +434,26 @@ def _restore_parameters(model: nn.Module, names: dict[Tensor, list[str]]) -> Non
             setattr(model.get_submodule(path), attribute, shared)
 
 
-def _check_role(pattern: str, role: str | ParallelStyle) -> None:
+def _role_of(
+    name: str, module: Any, role: str | ParallelStyle, mesh: DeviceMesh
+) -> str | ParallelStyle:
+    """Refuses a role that the module can't take. Keeps a tiny vocabulary whole."""
     roles = ["colwise", "rowwise", "enter", "split", "join", "tokenwise", "headwise", "vocabulary"]
     if isinstance(role, str) and role not in roles:
-        raise ValueError(f"{pattern} has the role {role!r}, so take one of {roles}")
-
-
-def _check_features(mesh: DeviceMesh, name: str, module: nn.Module, role: object) -> None:
+        raise ValueError(f"{name} has the role {role!r}, so take one of {roles}")
     if role in ("colwise", "rowwise") and isinstance(module, nn.Linear):
         features = module.out_features if role == "colwise" else module.in_features
         _check_divides(mesh, "tp", features, f"features of {name}")
-
-
-def _check_vocabulary(mesh: DeviceMesh, name: str, module: Any) -> None:
+    if role != "vocabulary":
+        return role
     is_embedding = type(module).forward is nn.Embedding.forward
     has_options = is_embedding and (module.max_norm or module.scale_grad_by_freq or module.sparse)
     if has_options or not (is_embedding or isinstance(module, nn.Linear)):
         raise ValueError(f'{name} is no plain nn.Embedding or nn.Linear, so take "split" or "join"')
-    if not _can_split(len(module.weight), mesh.size()):
-        raise ValueError(f'some tp rank would get no row of {name}, so take "split" or "join"')
-
-
-def _can_split(rows: int, ranks: int) -> bool:
-    return (ranks - 1) * math.ceil(rows / ranks) < rows
+    size, ranks = len(module.weight), mesh.size()
+    if (ranks - 1) * math.ceil(size / ranks) >= size:  # the last rank would get no row
+        return "split" if is_embedding else "join"
+    return role
 
 
 def _check_divides(mesh: DeviceMesh, axis: str, count: int, what: str) -> None:
@@ -516,7 +510,7 @@ def _suspects(
         for name, module in _match(model, pattern).items():
             if role == "colwise" or isinstance(role, ColwiseParallel):  # its parent has the heads
                 exposed.update(model.get_submodule(name.rpartition(".")[0]).modules())
-            elif role in ("split", "join"):
+            elif role in ("split", "join", "vocabulary"):
                 sees_all.update(module.modules())
     suspects = {}
     for name, weight in model.named_parameters():

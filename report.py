@@ -1,17 +1,21 @@
-"""What a run of train.py tells you: its layout, each step's metrics, validation loss and a sample.
+"""What a run of train.py prints and logs: its layout, each step's metrics, and a sample.
 
-Only rank 0 prints. But every rank must call `Meter.metrics`, `evaluate` and `sample`, because they
-run collectives.
+Only rank 0 prints and writes, or N progress bars would fight over the terminal. But every rank must
+call `expert_load`, `validate` and `sample`, because they run collectives.
 """
 
+import itertools
+import json
 import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any, Protocol
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -21,72 +25,70 @@ from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, cost, data, device, flags, parallel
+    import cost, data, device, flags, parallel
     from model import ModelConfig
 else:  # installed
-    from . import accumulate, cost, data, device, flags, parallel
+    from . import cost, data, device, flags, parallel
     from .model import ModelConfig
 
-
-class _Job(Protocol):
-    """What the chores use of `train.Job`. A new chore should take just the values that it needs."""
-
-    config: flags.Config
-    shape: ModelConfig
-    device: torch.device
-    dtype: torch.dtype
-    meshes: parallel.Meshes
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    loss_scale: accumulate.LossScale | None
-    parameter_count: int
-
-    def step(self, step: int, batch: Mapping[str, Tensor]) -> dict[str, Any]: ...
-    def learning_rate(self, step: int) -> float: ...
-    def micro_batches(self, batch: Mapping[str, Tensor]) -> list[Any]: ...
-    def forward(self, inputs: Tensor) -> Any: ...
-    def _cross_entropy(self, micro: Mapping[str, Tensor]) -> tuple[Tensor, Any]: ...
+METRICS = "metrics.jsonl"  # in --out
+PLAIN_EVERY = 25  # steps between lines, where the output is no terminal
 
 
 def say(text: str) -> None:
-    if device.is_main():
-        encoding = sys.stdout.encoding or "utf-8"
-        text = text.encode(encoding, errors="replace").decode(encoding)
-        tqdm.write(text)  # above the progress bar, if there is one
+    """Prints on rank 0, above the progress bar. A closed pipe or terminal doesn't end the run."""
+    if not device.is_main() or sys.stdout is None:
+        return
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        tqdm.write(text.encode(encoding, errors="replace").decode(encoding))
         sys.stdout.flush()
+    except OSError:  # point it at nothing, or Python's own last flush would fail too
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 # At the start
 
 
-def describe(job: _Job, corpus: data.Corpus) -> None:
-    config, meshes, ranks = job.config, job.meshes, device.world_size()
+def describe(
+    config: flags.Config, corpus: data.Corpus, meshes: parallel.Meshes, model: nn.Module, count: int
+) -> None:
+    """`count` is that of the whole model's parameters."""
+    ranks, kind = device.world_size(), meshes.data.device_type
     mesh, units = f"data {ranks}", "the whole model"
     if config.shards_weights:
-        mesh, units = axes(meshes.data, meshes.tp), f"{config.layers} blocks and the root"
+        mesh, units = _axes(meshes.data, meshes.tp), f"{config.layers} blocks and the root"
     if config.experts and meshes.expert_data:
-        mesh += f"; experts on {axes(meshes.expert_data, meshes.ep)}"
+        mesh += f"; experts on {_axes(meshes.expert_data, meshes.ep)}"
         units = f"{config.layers} sets of experts, {units}"
-    held = sum(weight.numel() for weight in local_weights(job))
-    state = predict_state(job)
-    terms = " + ".join(f"{part} {size / 1e6:,.1f}" for part, size in state.items())
-    total, unsharded = sum(state.values()) / 1e6, 16 * job.parameter_count / 1e6
-    dtype = str(job.dtype).removeprefix("torch.")
 
-    say(f"device      {ranks} x {job.device.type} over {dist.get_backend()}, computing in {dtype}")
+    # The bytes that rank 0 will hold at each update. Only the weights exist so far.
+    held = [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
+    weights = sum(weight.nbytes for weight in held)
+    updated = weights  # the part of them that this rank's optimizer updates
+    if config.strategy in ("zero1", "zero2"):
+        updated = sum(math.ceil(len(weight) / ranks) * weight[0].nbytes for weight in held)
+    gradients = updated if config.strategy == "zero2" else weights
+    state = {"weights": weights, "gradients": gradients, "optimizer": 2 * updated}
+    terms = " + ".join(f"{part} {size / 1e6:,.1f}" for part, size in state.items())
+    total, unsharded = sum(state.values()) / 1e6, 16 * count / 1e6
+
+    dtype = config.dtype_on(kind)
+    say(f"device      {ranks} x {kind} over {dist.get_backend()}, computing in {dtype}")
     say(f"mesh        {config.strategy} on {mesh}")
     say(f"units       {units}")
-    say(f"parameters  {job.parameter_count:,} in all, {held:,} on rank 0")
+    say(f"parameters  {count:,} in all, {sum(weight.numel() for weight in held):,} on rank 0")
     say(f"memory      {terms} = {total:,.1f} MB on rank 0, of {unsharded:,.1f} MB unsharded")
-    if config.sync == "last" and state["gradients"] < 4 * job.parameter_count:
-        full = f"{4 * job.parameter_count / 1e6:,.1f} MB"
+    if config.sync == "last" and gradients < 4 * count:
+        full = f"{4 * count / 1e6:,.1f} MB"
         say(f"            and, by --grad-sync last, up to {full} of full gradients as they add up")
     files = f", {corpus.files:,} files" if corpus.files > 1 else ""
     tokens = "tokens" if corpus.is_text else f"tokens of {8 * corpus.train.itemsize} bits"
     say(f"data        {corpus.name}{files}, {len(corpus.train):,} {tokens} to train on")
 
 
-def axes(*meshes: DeviceMesh | None) -> str:
+def _axes(*meshes: DeviceMesh | None) -> str:
     """Such as "replicas 2 x shard 4"."""
     parts = []
     for mesh in meshes:
@@ -96,47 +98,94 @@ def axes(*meshes: DeviceMesh | None) -> str:
     return " x ".join(parts)
 
 
-def local_weights(job: _Job) -> list[Tensor]:
-    return [p.to_local() if isinstance(p, DTensor) else p for p in job.model.parameters()]
-
-
-def predict_state(job: _Job) -> dict[str, int]:
-    """The bytes that rank 0 will hold at each update. Only the weights exist so far."""
-    weights = sum(weight.nbytes for weight in local_weights(job))
-    updated = weights  # the part of them that this rank's optimizer updates
-    if job.config.strategy in ("zero1", "zero2"):
-        ranks = device.world_size()
-        updated = sum(math.ceil(len(w) / ranks) * w[0].nbytes for w in job.model.parameters())
-    gradients = updated if job.config.strategy == "zero2" else weights
-    return {"weights": weights, "gradients": gradients, "optimizer": 2 * updated}
-
-
 # At each step
 
 
-class Meter:
-    """Counts the tokens that each expert gets during a step, and then makes the step's metrics."""
+@contextmanager
+def step_log(
+    config: flags.Config, where: torch.device, done: int
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives `log(metrics)`, which shows a step on a bar or in a line, and adds it to METRICS.
 
-    def __init__(self) -> None:
-        self.expert_counts: list[Tensor] = []  # [layers, experts], for each micro-batch
+    The run starts after step `done`.
+    """
+    has_bar = device.is_main() and sys.stdout is not None and sys.stdout.isatty()
+    bar = tqdm(initial=done, total=config.steps, disable=not has_bar, file=sys.stdout, unit="step")
+    file = Path(config.out, METRICS) if config.out and device.is_main() else None
+    if file and file.exists() and done < config.steps:
+        _set_aside_later_lines(file, done)
+    flops, peak = _flops_per_token(config.shape), _peak_flops(where, config.dtype_on(where.type))
 
-    def count_experts(self, counts: Tensor, valid_tokens: Tensor) -> None:
-        """`counts` is [sequences, layers, experts]. Sequences with no valid token don't count."""
-        is_real = (valid_tokens > 0)[:, None, None]
-        self.expert_counts.append((counts * is_real).sum(0))
+    def log(metrics: dict[str, Any]) -> None:
+        rate = flops * metrics["tokens"] / metrics["seconds"] / device.world_size()  # of one rank
+        metrics = metrics | {"tflops": rate / 1e12} | ({"mfu": rate / peak} if peak else {})
+        if file:
+            row = {key: one if math.isfinite(one) else None for key, one in metrics.items()}
+            with open(file, "a") as lines:
+                print(json.dumps(row), file=lines)  # JSON has no NaN or inf, so those are null
+        bar.set_postfix_str(_summary(metrics), refresh=False)
+        bar.update()
+        step = metrics["step"]
+        is_notable = step in (done + 1, config.steps) or metrics["skipped"]
+        if not has_bar and (is_notable or step % PLAIN_EVERY == 0):
+            say(f"step {step:<6} {_summary(metrics)}")
+        if "validation_loss" in metrics:
+            when = f" at step {step}" if step < config.steps else ""
+            say(f"validation  loss {metrics['validation_loss']:.3f}{when}")
 
-    def metrics(self, job: _Job, step: int, result: accumulate.StepResult) -> dict[str, Any]:
-        metrics = {"step": step, **asdict(result), "lr": job.optimizer.param_groups[0]["lr"]}
-        if self.expert_counts:
-            mine = torch.stack(self.expert_counts).sum(0)
-            counts = device.all_reduce(mine, group=job.meshes.batch_group).float()
-            # The busiest expert's tokens, over an even share.
-            metrics["expert_load"] = (counts.max() / counts.mean()).item()
-            self.expert_counts.clear()
-        if job.loss_scale:
-            metrics["loss_scale"] = job.loss_scale.value
-        return metrics
+    with bar, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "skipped an update")  # the log says that, and only once
+        yield log
 
+
+def _summary(metrics: Mapping[str, Any]) -> str:
+    text = f"loss {metrics['loss']:.3f}  grad norm {metrics['grad_norm']:.2f}"
+    text += f"  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s"
+    if "expert_load" in metrics:
+        text += f"  busiest expert {metrics['expert_load']:.2f}x"
+    text += f"  {metrics['tflops']:.3g} TFLOP/s a rank"
+    if "mfu" in metrics:
+        text += f"  MFU {metrics['mfu']:.0%}"
+    if metrics["skipped"]:
+        text += "  (skipped)"
+    return text
+
+
+def _set_aside_later_lines(file: Path, step: int) -> None:
+    """Moves all that follows `step` to another file, so no step shows twice and none is lost."""
+    with open(file, "r+b") as log:
+        end = 0
+        for line in log:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):  # the run was killed while writing this line
+                break
+            end += len(line)
+        log.seek(end)
+        if later := log.read():
+            names = (file.with_name(f"{METRICS}.cut-{number}") for number in itertools.count(1))
+            aside = next(name for name in names if not name.exists())
+            aside.write_bytes(later)
+            log.truncate(end)
+            say(f"set aside   {len(later.splitlines())} later lines of {METRICS}, in {aside}")
+
+
+def expert_load(counts: list[Tensor], group: dist.ProcessGroup) -> float:
+    """The busiest expert's tokens, over an even share. Each count is [layers, experts]."""
+    total = device.all_reduce(torch.stack(counts).sum(0), group=group).float()
+    return (total.max() / total.mean()).item()
+
+
+def profile(config: flags.Config, step: int, done: int) -> AbstractContextManager:
+    """Under --profile, records the run's third step, when all is warmed up."""
+    if not (config.profile and config.out and step == min(done + 3, config.steps)):
+        return nullcontext()
+    path = str(Path(config.out, f"trace-rank{device.rank()}.json"))
+    return torch.profiler.profile(on_trace_ready=lambda trace: trace.export_chrome_trace(path))
+
+
+# FLOPs, for the speed and the MFU
 
 # Which of cost.py's clusters has a device of this name. The PCIe and NVL cards of the H100 and the
 # H200 have lower peaks, as does a slice of any card, so those names must not match.
@@ -147,68 +196,52 @@ _DEVICES = {
 }
 
 
-def _speed(
-    shape: ModelConfig, dtype: torch.dtype, where: torch.device, tokens_per_second: float
-) -> dict[str, float]:
-    """The model's TFLOP/s on each rank, and MFU: their part of the device's peak, if we know it."""
-    flops = _flops_per_token(shape) * tokens_per_second / device.world_size()
-    speed = {"tflops": flops / 1e12}
+def _peak_flops(where: torch.device, dtype: str) -> float | None:
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else ""
     for pattern, cluster in _DEVICES.items():
         if re.fullmatch(pattern, name):
-            speed["mfu"] = flops / cost.CLUSTERS[cluster]._peak(str(dtype).removeprefix("torch."))
-    return speed
+            return cost.CLUSTERS[cluster].peak(dtype)
+    return None
 
 
 def _flops_per_token(shape: ModelConfig) -> int:
     """A token goes through `top_k` experts, which cost as much as one MLP of their joint width."""
-    sizes = {size.name: getattr(shape, size.name) for size in fields(cost.Shape)}
-    if shape.experts:
-        sizes |= {"experts": 0, "hidden": shape.top_k * shape.hidden}
+    dense = replace(shape, experts=0, hidden=shape.top_k * shape.hidden) if shape.experts else shape
     routers = shape.layers * shape.dim * shape.experts
-    return cost.flops_per_token(cost.Shape(**sizes)) + 6 * routers
+    return cost.flops_per_token(cost_shape(dense)) + 6 * routers
 
 
-def summary(metrics: Mapping[str, Any]) -> str:
-    text = f"loss {metrics['loss']:.3f}  grad norm {metrics['grad_norm']:.2f}"
-    text += f"  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s"
-    if "expert_load" in metrics:
-        text += f"  busiest expert {metrics['expert_load']:.2f}x"
-    if "tflops" in metrics:
-        text += f"  {metrics['tflops']:.3g} TFLOP/s a rank"
-    if "mfu" in metrics:
-        text += f"  MFU {metrics['mfu']:.0%}"
-    if metrics["skipped"]:
-        text += "  (skipped)"
-    return text
+def cost_shape(shape: ModelConfig) -> cost.Shape:
+    return cost.Shape(**{size.name: getattr(shape, size.name) for size in fields(cost.Shape)})
 
 
 # Validation and sampling
 
 
-def evaluate(job: _Job, corpus: data.Corpus) -> float:
-    """Cross-entropy on held-out text, always on the same batches."""
-    config = job.config
-    total = torch.zeros((), device=job.device)
-    with evaluating(job):
-        for index in range(config.eval_batches):
-            batch = corpus.batch(index, config.batch_size, config.seed, validation=True)
-            for micro in job.micro_batches(batch):
-                total += job._cross_entropy(micro)[0]
-    tokens = config.eval_batches * config.batch_size * config.seq_len
-    return device.all_reduce(total, group=job.meshes.batch_group).item() / tokens
+def validate(
+    config: flags.Config,
+    corpus: data.Corpus,
+    model: nn.Module,
+    summed_loss: Callable[[Any], Tensor],
+) -> float:
+    """The mean loss of a held-out token. `summed_loss` takes a global batch."""
+    with _evaluating(model):
+        total = sum(map(summed_loss, config.validation_batches(corpus)))
+    return float(total) / (config.eval_batches * config.batch_size * config.seq_len)
 
 
-def sample(job: _Job, corpus: data.Corpus) -> str:
+def sample(
+    config: flags.Config, corpus: data.Corpus, model: nn.Module, forward: Callable[[Tensor], Any]
+) -> str:
     """Generates a little text. All ranks use one seed, so they all draw the same tokens."""
-    length, temperature = job.config.seq_len, 0.7
-    generator = torch.Generator().manual_seed(job.config.seed)
-    tokens = first_tokens(job.config, corpus)
-    with evaluating(job):
-        for _ in range(job.config.sample_tokens):
+    length, temperature = config.seq_len, 0.7
+    generator = torch.Generator().manual_seed(config.seed)
+    tokens = config.prompt_tokens(corpus)
+    with _evaluating(model):
+        for _ in range(config.sample_tokens):
             window = tokens[-length:]
             padded = window + [0] * (length - len(window))  # a length that the tp ranks can split
-            logits, _ = job.forward(torch.tensor([padded], device=job.device))
+            logits, _ = forward(torch.tensor([padded]))
             probs = (logits[0, len(window) - 1].float().cpu() / temperature).softmax(-1)
             if probs.isnan().any():  # the last update has blown the weights up
                 break
@@ -220,24 +253,9 @@ def sample(job: _Job, corpus: data.Corpus) -> str:
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text.replace("\ufffd", "?"))
 
 
-def first_tokens(config: flags.Config, corpus: data.Corpus) -> list[int]:
-    if config.prompt is None:
-        return list(b"The ") if corpus.is_text and corpus.vocab_size > 127 else [0]
-    if corpus.is_text:
-        tokens = list(os.fsencode(config.prompt))
-    else:
-        tokens = [int(word) if word.isdecimal() else -1 for word in config.prompt.split()]
-    if not tokens or not all(0 <= token < corpus.vocab_size for token in tokens):
-        kind = "bytes" if corpus.is_text else "numbers, with spaces between them,"
-        raise data.DataError(
-            f"for {corpus.name}, --prompt must be {kind} below {corpus.vocab_size}"
-        )
-    return tokens
-
-
 @contextmanager
-def evaluating(job: _Job) -> Iterator[None]:
-    job.model.eval()
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    model.eval()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # not worth a second compile
         yield
-    job.model.train()
+    model.train()

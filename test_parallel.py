@@ -80,8 +80,8 @@ def check(ranks, layout, scene=None, tolerance=1e-5):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy(ranks, strategy):
-    tie = "--tie-embeddings" if ranks in (1, 3) else ""
-    check(ranks, f"--strategy {strategy} {tie}")
+    model = "--tie-embeddings" if ranks in (1, 3) else "--layers 3"
+    check(ranks, f"--strategy {strategy} {model}")
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_every_strategy(ranks, strategy):
         (4, "--strategy fsdp1 --replicas 2"),
         (4, "--strategy fsdp1 --replicas 2 --fsdp1-sharding _Hybrid_Shard_Zero2 --grad-sync last"),
         (3, "--grad-sync last --no-reshard-after-forward"),
-        (2, "--offload --forward-prefetch 2 --backward-prefetch 1"),
+        (2, "--offload --forward-prefetch 2 --backward-prefetch 1 --layers 3"),
         (3, "--replicas 3"),
         (4, "--replicas 2 --grad-sync every"),
-        (4, "--replicas 2 --grad-sync replicas-last --offload --backward-prefetch 2"),
+        (4, "--replicas 2 --grad-sync replicas-last --offload --backward-prefetch 2 --layers 3"),
         (4, "--replicas 2 --grad-sync last --forward-prefetch 1"),
         (8, "--replicas 2 --tie-embeddings"),  # more ranks than sequences
     ],
@@ -212,32 +212,30 @@ def count_collectives(layouts):
     counts = {}
     for layout in layouts:
         job = job_with_sgd(layout)
-        batch = {key: torch.ones(16, 8, dtype=torch.long) for key in ("inputs", "labels")}
-        for step in (1, 2):  # DDP sorts its buckets anew as its second step begins
-            job.step(step, batch)
+        batch = {key: torch.ones(12, 8, dtype=torch.long) for key in ("inputs", "labels")}
         with Collectives() as log:
-            job.step(3, batch)
+            job.step(1, batch)
         kinds = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all")
         counts[layout] = tuple(log.counts()[kind] for kind in kinds)
     return counts
 
 
 def test_collectives_in_each_sync_mode():
-    # 4 micro-batches and 4 units, of which the root is gathered once a pass and the others twice.
+    # 3 micro-batches and 3 units, of which the root is gathered once a pass and the others twice.
     # DDP and ZeRO-1 and -2 have one bucket.
     # The columns are all-gathers, reduce-scatters, all-reduces and all-to-alls.
     expected = {
-        "--strategy ddp --grad-sync every": (0, 0, 4, 0),
+        "--strategy ddp --grad-sync every": (0, 0, 3, 0),
         "--strategy ddp": (0, 0, 1, 0),
         "--strategy zero1": (1, 1, 0, 0),
-        "--strategy zero2": (1, 4, 0, 0),
-        "--strategy zero3": (24, 16, 0, 0),  # its last block is gathered once too
-        "--strategy zero3 --grad-sync last": (24, 4, 0, 0),
-        "--strategy fsdp1 --replicas 2": (28, 16, 16, 0),
-        "--strategy fsdp1 --replicas 2 --grad-sync last": (28, 4, 4, 0),
-        "--replicas 2 --grad-sync every": (28, 16, 16, 0),
-        "--replicas 2": (28, 16, 4, 0),
-        "--replicas 2 --grad-sync last": (28, 4, 4, 0),
-        "--no-reshard-after-forward": (16, 16, 0, 0),
+        "--strategy zero2": (1, 3, 0, 0),
+        "--strategy zero3": (12, 9, 0, 0),  # its last block is gathered once too
+        "--strategy zero3 --grad-sync last": (12, 3, 0, 0),
+        "--strategy fsdp1 --replicas 2": (15, 9, 9, 0),
+        "--strategy fsdp1 --replicas 2 --grad-sync last": (15, 3, 3, 0),
+        "--replicas 2 --grad-sync every": (15, 9, 9, 0),
+        "--replicas 2": (15, 9, 3, 0),
+        "--replicas 2 --grad-sync last": (15, 3, 3, 0),
+        "--no-reshard-after-forward": (9, 9, 0, 0),
     }
     assert launch(4, count_collectives, list(expected))[0] == expected

@@ -5,8 +5,8 @@
     torchrun --nproc-per-node 4 train.py --experts 4 --tp 2 --ep 2
 
 From the top: `train` is the loop, `Job.step` is one optimizer step, and `build_model` and
-`apply_strategy` apply the techniques in order. You can stop there. The flags are in flags.py. The
-chores are in lifecycle.py (saving and stopping), resuming.py, report.py and refusals.py.
+`apply_strategy` apply the techniques in order. You can stop there. The chores are in three files:
+flags.py has the settings, run.py starts, resumes, saves and stops, and report.py prints and logs.
 
 A layout is a way to spread the work over the ranks, and it never changes the maths. With one seed,
 every layout starts from the same weights, sees the same batches and gets the same gradients.
@@ -19,9 +19,9 @@ if __name__ == "__main__":  # Ctrl-C ends the run with no traceback, even while 
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,29 +29,36 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, data, device, model_parallel, parallel, zero
-    import flags, lifecycle, progress, refusals, report, resuming
+    import accumulate, checkpoint, data, device, flags, model_parallel, parallel, report, run, zero
     import model as toy
 else:  # installed
-    from . import accumulate, data, device, model_parallel, parallel, zero
-    from . import flags, lifecycle, progress, refusals, report, resuming
-    from . import model as toy
-
-__all__ = ["main"]
+    from . import accumulate, checkpoint, data, device, flags, model_parallel, parallel, report, run
+    from . import model as toy, zero
 
 
 def train(job: "Job", corpus: data.Corpus) -> None:
-    config = job.config
-    with lifecycle.start(job, corpus) as run:  # loads a checkpoint, if asked to
-        for step in range(run.resumed_step + 1, config.steps + 1):
-            with run.timed(step) as seconds:
+    config, model = job.config, job.model
+    settings = run.settings_of(config, corpus, job.dtype)
+    saver = run.Saver(config, settings, model, job.optimizer, job.loss_scale)
+    done = resume(job, corpus, saver)
+    with (
+        run.stop_signals(job.device) as vote_to_stop,
+        report.step_log(config, job.device, done) as log,
+    ):
+        for step in range(done + 1, config.steps + 1):
+            with report.profile(config, step, done):
+                start = time.perf_counter()
                 batch = corpus.batch(step, config.batch_size, config.seed)  # the same on all ranks
                 metrics = job.step(step, batch)
-            run.log(metrics, seconds())
-            if run.save_or_stop(step):
+                stopping = vote_to_stop()  # its answer also waits for the device to finish the step
+                metrics["seconds"] = time.perf_counter() - start
+            if config.eval_batches and config.is_due(step, config.eval_every):
+                metrics["validation_loss"] = report.validate(config, corpus, model, job.batch_loss)
+            log(metrics)
+            saver.after_step(metrics, stopping)
+            if stopping:
                 return
-            run.validate_if_due(step)
-    run.finish()
+    finish(job, corpus, done)
 
 
 # One step
@@ -62,7 +69,6 @@ class Job:
     """All that one rank needs to take a step."""
 
     config: flags.Config
-    shape: toy.ModelConfig
     device: torch.device
     dtype: torch.dtype
     meshes: parallel.Meshes
@@ -70,39 +76,34 @@ class Job:
     optimizer: torch.optim.Optimizer
     loss_scale: accumulate.LossScale | None  # for fp16
     parameter_count: int
-    meter: report.Meter = field(default_factory=report.Meter)
+    expert_counts: list[Tensor] = field(default_factory=list)  # of this step, for the log
 
     def step(self, step: int, batch: Mapping[str, Tensor]) -> dict[str, Any]:
         """One optimizer step on the global batch, which is all ranks' data. Returns its metrics."""
-        config, model, optimizer = self.config, self.model, self.optimizer
-        lifecycle.seed_dropout(self, step)
-        for param_group in optimizer.param_groups:
-            param_group["lr"] = self.learning_rate(step)
+        config, group = self.config, self.meshes.batch_group
+        run.seed_dropout(config, step, group)
+        for param_group in self.optimizer.param_groups:
+            param_group["lr"] = config.learning_rate(step)
 
-        # 1. Forward and backward: `(summed_loss(micro) * weight).backward()` for each micro-batch.
-        #    During backward, the wrapper's hooks average the gradients over the ranks.
-        mine, group = self.micro_batches(batch), self.meshes.batch_group
-        scale = self.loss_scale.value if self.loss_scale else 1.0
-        loss, tokens = accumulate.accumulate_gradients(
-            model, optimizer, mine, self.summed_loss, group=group, sync=config.sync, scale=scale
+        # Forward and backward on each micro-batch, then clip, then update.
+        result = accumulate.train_step(
+            self.model,
+            self.optimizer,
+            self.micro_batches(batch),
+            self.summed_loss,
+            group=group,
+            sync=config.sync,
+            max_norm=config.clip or math.inf,
+            loss_scale=self.loss_scale,
         )
-        if tokens == 0:
-            return self.meter.metrics(self, step, accumulate.StepResult(0.0, 0.0, 0, skipped=True))
 
-        # 2. Clip, by the gradient's norm over all ranks.
-        norm = accumulate.clip_gradients(model, optimizer, config.clip or math.inf, scale=scale)
-
-        # 3. Update. An inf or NaN on any rank shows in that norm, so all ranks skip together.
-        skipped = not math.isfinite(norm)
-        if not skipped:
-            optimizer.step()
-        optimizer.zero_grad()
+        metrics = {"step": step, **asdict(result), "lr": config.learning_rate(step)}
+        if self.expert_counts:
+            metrics["expert_load"] = report.expert_load(self.expert_counts, group)
+            self.expert_counts.clear()
         if self.loss_scale:
-            self.loss_scale.update(overflowed=skipped)
-        return self.meter.metrics(self, step, accumulate.StepResult(loss, norm, tokens, skipped))
-
-    def learning_rate(self, step: int) -> float:
-        return learning_rate(self.config, step)
+            metrics["loss_scale"] = self.loss_scale.value
+        return metrics
 
     def micro_batches(self, batch: Mapping[str, Tensor]) -> list[Any]:
         """This rank's sequences of the global batch, in micro-batches, on its device."""
@@ -111,35 +112,31 @@ class Job:
         return device.to_device(mine, self.device, non_blocking=True)
 
     def summed_loss(self, micro: Mapping[str, Tensor]) -> Tensor:
-        """The sum of the tokens' losses. Its weight in `step` makes that a mean over all tokens."""
-        loss, routing = self._cross_entropy(micro)
-        # With --experts, a block has several MLPs, and a router picks a few for each token. An
-        # extra loss keeps the router from always picking the same ones.
-        if routing is not None:
-            tokens = (micro["labels"] != accumulate.IGNORE).sum(1)  # in each sequence
-            loss = loss + self.config.balance * (routing.imbalance * tokens).sum()
-            self.meter.count_experts(routing.counts, tokens)
-        return loss
-
-    def _cross_entropy(self, micro: Mapping[str, Tensor]) -> tuple[Tensor, toy.Routing | None]:
+        """The sum of the tokens' losses, which `train_step` turns into a mean over all tokens."""
         with model_parallel.sharded_logits(self.model):  # under tp, no rank holds all the logits
             logits, routing = self.forward(micro["inputs"])
-        return model_parallel.summed_cross_entropy(logits, micro["labels"]), routing
+        loss = model_parallel.summed_cross_entropy(logits, micro["labels"])
+        # With --experts, a block has several MLPs, and a router picks a few for each token. In
+        # training, an extra loss keeps the router from always picking the same ones.
+        if routing is not None and self.model.training:
+            tokens = (micro["labels"] != accumulate.IGNORE).sum(1)  # in each sequence
+            loss = loss + self.config.balance * (routing.imbalance * tokens).sum()
+            is_real = (tokens > 0)[:, None, None]  # a masked sequence doesn't count
+            self.expert_counts.append((routing.counts * is_real).sum(0))
+        return loss
+
+    def batch_loss(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """The same sum over a whole global batch, for validation."""
+        mine = sum(map(self.summed_loss, self.micro_batches(batch)))
+        return device.all_reduce(mine, group=self.meshes.batch_group)
 
     def forward(self, inputs: Tensor) -> Any:
+        inputs = inputs.to(self.device)
         # ZeRO-3 and FSDP cast the weights as they all-gather them. The others need autocast.
         if self.dtype == torch.float32 or self.config.strategy in flags.SHARDS_WEIGHTS:
             return self.model(inputs)
         with torch.autocast(self.device.type, self.dtype):
             return self.model(inputs)
-
-
-def learning_rate(config: flags.Config, step: int) -> float:
-    """A linear warm-up, and then a cosine down to a tenth."""
-    if step <= config.warmup:
-        return config.lr * step / config.warmup
-    fraction = (step - config.warmup) / max(1, config.steps - config.warmup)
-    return config.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * fraction)) / 2)
 
 
 # The wiring
@@ -156,8 +153,6 @@ def build_model(
     # 1. Split the computation: tensor parallelism (tp) and expert parallelism (ep).
     if meshes.tp:
         plan = toy.TP_PLAN | (toy.TP_PLAN_MOE if config.experts else toy.TP_PLAN_MLP)
-        if model_parallel._can_split(config.vocab_size or 256, config.tp):  # unless it is tiny
-            plan |= {"embed": "vocabulary", "head": "vocabulary"}
         model_parallel.apply_tp(model, meshes.tp, plan, sequence_parallel=config.sequence_parallel)
     if meshes.ep:
         model_parallel.apply_ep(model, meshes.ep, toy.EXPERTS)
@@ -266,65 +261,58 @@ def build_job(
     config: flags.Config, where: torch.device, materialize: Callable[..., None] | None = None
 ) -> Job:
     """Raises ValueError for a layout that can't work. A dry run brings its own `materialize`."""
-    shape = lifecycle._model_shape(config)
-    refusals.check_layout(config, shape, where)
+    flags.check_layout(config, device.world_size(), where.type)
     meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
-    dtype = lifecycle.pick_dtype(config, where)
+    dtype = getattr(torch, config.dtype_on(where.type))
     with torch.device("meta"):
-        model: nn.Module = toy.Transformer(shape)
+        model: nn.Module = toy.Transformer(config.shape)
     count = sum(parameter.numel() for parameter in model.parameters())
     if materialize is None:
-        refusals.check_memory(config, shape, count, where)
-        weights = lifecycle.read_weights(config)
+        flags.check_memory(config, count, device.world_size(), where)
+        weights = run.read_weights(config.init_from) if config.init_from else None
         materialize = device.materializer(
             model, where, seed=config.seed, weights=weights, offload=config.offload
         )
     model = build_model(config, model, meshes, dtype, materialize)
     optimizer = build_optimizer(config, model, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
     loss_scale = accumulate.LossScale() if dtype == torch.float16 else None
-    return Job(config, shape, where, dtype, meshes, model, optimizer, loss_scale, count)
+    return Job(config, where, dtype, meshes, model, optimizer, loss_scale, count)
+
+
+# Before and after the loop
+
+
+def resume(job: Job, corpus: data.Corpus, saver: run.Saver) -> int:
+    """Loads a checkpoint, if the flags ask for one. Returns the steps that are done."""
+    config = job.config
+    path = run.find_start(config.resume, config.out)
+    if path and config.strategy == "ddp":
+        # DDP rebuilds its buckets after its first backward, which changes how its sums round. To
+        # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
+        job.step(1, corpus.batch(1, config.batch_size, config.seed))
+    return saver.load(path) if path else 0
+
+
+def finish(job: Job, corpus: data.Corpus, done: int) -> None:
+    config, model = job.config, job.model
+    if config.export:
+        checkpoint.export(config.export, model)
+        report.say(f"exported    {config.export}")
+    if config.eval_batches and done == config.steps:  # the run had no step left to validate
+        report.say(f"validation  loss {report.validate(config, corpus, model, job.batch_loss):.3f}")
+    if config.sample_tokens:
+        text = report.sample(config, corpus, model, job.forward)
+        report.say("sample      " + text.replace("\n", "\n            "))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with refusals.error_exits(), progress.surviving_stdout(), ExitStack() as until_the_end:
-        with refusals.checking_input():
-            config = resuming.parse_flags(argv)
-            corpus = lifecycle.read_data(config)
-            where = device.pick_device(config.device)
-            until_the_end.enter_context(lifecycle.process_group(config, where))
-            until_the_end.enter_context(lifecycle.outputs(config))
+    with run.error_exits(), run.start(argv) as (config, corpus, where):
+        with run.checking_input():
             job = build_job(config, where)
-        report.describe(job, corpus)
+            flags.check_corpus(config, corpus)
+        report.describe(config, corpus, job.meshes, job.model, job.parameter_count)
         train(job, corpus)
 
-
-# Not used here: the names that programs could import from this file in earlier releases.
-if TYPE_CHECKING or not __package__:
-    from flags import DDP, DTYPES, FSDP, FSDP1, FSDP2, RECOMPUTE, SHARDS_WEIGHTS, STRATEGIES
-    from flags import Config, Parser, add_flags, flag, from_namespace, parse, parse_given
-    from lifecycle import PATIENCE, Run, checkpoint, is_due, metrics_file, outputs, pick_dtype
-    from lifecycle import process_group, profiler, read_weights, save, seed_dropout, start
-    from model import EXPERTS, INIT_STD, TP_PLAN, TP_PLAN_MLP, TP_PLAN_MOE, summed_cross_entropy
-    from model import MLP, Attention, Balance, Block, Embedding, Experts, Linear, ModelConfig
-    from model import MoE, Rotary, Routing, Transformer
-    from refusals import LESS_MEMORY, Refusal, check_degrees, check_layout, check_memory, refuse
-    from refusals import checking_input, error_exits, first_line, micro_batches, total_memory
-    from report import Meter, axes, describe, evaluate, evaluating, first_tokens, local_weights
-    from report import predict_state, sample, say, summary
-    from resuming import find_start, newest_manifest, parse_flags, resume, saved_defaults
-else:
-    from .flags import DDP, DTYPES, FSDP, FSDP1, FSDP2, RECOMPUTE, SHARDS_WEIGHTS, STRATEGIES
-    from .flags import Config, Parser, add_flags, flag, from_namespace, parse, parse_given
-    from .lifecycle import PATIENCE, Run, checkpoint, is_due, metrics_file, outputs, pick_dtype
-    from .lifecycle import process_group, profiler, read_weights, save, seed_dropout, start
-    from .model import EXPERTS, INIT_STD, TP_PLAN, TP_PLAN_MLP, TP_PLAN_MOE, summed_cross_entropy
-    from .model import MLP, Attention, Balance, Block, Embedding, Experts, Linear, ModelConfig
-    from .model import MoE, Rotary, Routing, Transformer
-    from .refusals import LESS_MEMORY, Refusal, check_degrees, check_layout, check_memory, refuse
-    from .refusals import checking_input, error_exits, first_line, micro_batches, total_memory
-    from .report import Meter, axes, describe, evaluate, evaluating, first_tokens, local_weights
-    from .report import predict_state, sample, say, summary
-    from .resuming import find_start, newest_manifest, parse_flags, resume, saved_defaults
 
 if __name__ == "__main__":
     main()

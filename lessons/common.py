@@ -6,7 +6,6 @@ meters.py checks what a technique saves, and watchdog.py ends a lesson that hang
 
 import atexit
 import functools
-import math
 import os
 import shutil
 import sys
@@ -142,18 +141,18 @@ def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest |got - expected| / |expected| of any tensor on any rank, in L2 norm."""
     errors = [torch.zeros((), dtype=torch.double)]  # a rank may have nothing to compare
     for mine, right in zip(got, expected, strict=True):
-        errors.append((mine - right).double().norm() / right.double().norm().clamp(min=1e-8))
+        errors.append(_relative_error(mine, right))
     return torch.tensor(gather(torch.stack(errors).max().item())).max().item()
 
 
 def check(
     what: str, got: Sequence[Tensor], expected: Sequence[Tensor], rounding: float = 1e-5
 ) -> None:
-    """Prints the error, and ends the lesson as a failure if it is more than rounding."""
-    worst = error(got, expected)
-    if worst > rounding or math.isnan(worst):
-        fail(f"{what}: DIFFERENT from one process, error {worst:.1e}")
-    say(f"{what}: equal to one process, error {worst:.1e}")
+    """Prints the error. If it is more than rounding, ends the lesson with a likely cause."""
+    faults = [fault for fault in gather(_diagnose(got, expected, rounding)) if fault]
+    if faults:
+        fail(f"{what}: DIFFERENT from one process. {faults[0]}")
+    say(f"{what}: equal to one process, error {error(got, expected):.1e}")
 
 
 def must_raise(what: str, action: Callable[[], Any], words: str) -> None:
@@ -168,31 +167,7 @@ def must_raise(what: str, action: Callable[[], Any], words: str) -> None:
         fail_at_finish(f"{what}: it ran, BUT EXPECTED an error about {words}")
 
 
-# What a rank holds at one moment. meters.py follows it through a whole step.
-
-
-def state_storages(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, set[Any]]:
-    """The memory under the weights, the gradients and the optimizer's state. Views share theirs."""
-    weights = [*model.parameters(), *(p for one in optimizer.param_groups for p in one["params"])]
-    state = [value for one in optimizer.state.values() for value in one.values()]
-    parts = {
-        "weights": weights,
-        "gradients": [weight.grad for weight in weights if weight.grad is not None],
-        type(optimizer).__name__: [one for one in state if isinstance(one, Tensor) and one.ndim],
-    }
-    return {
-        name: {getattr(one, "_local_tensor", one).untyped_storage() for one in tensors}
-        for name, tensors in parts.items()  # of a DTensor, we take this rank's shard
-    }
-
-
-def model_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:
-    """The same in bytes per parameter, to print wherever you are curious."""
-    sizes = {}
-    for name, storages in state_storages(model, optimizer).items():
-        sizes[name] = sum(storage.nbytes() for storage in storages) / PARAMETERS
-    terms = " + ".join(f"{name} {size:.3g}" for name, size in sizes.items())
-    return f"{terms} = {sum(sizes.values()):.3g}"
+# For lesson 8. meters.py follows all that a rank holds through a whole step.
 
 
 def activations(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> str:
@@ -207,6 +182,55 @@ def activations(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> str:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         forward(inputs)
     return f"{sum(saved.values()) / 1000:.0f} kB"
+
+
+# Explaining a failed comparison
+
+
+def _relative_error(got: Tensor, expected: Tensor) -> Tensor:
+    return (got - expected).double().norm() / expected.double().norm().clamp(min=1e-8)
+
+
+def _diagnose(got: Sequence[Tensor], expected: Sequence[Tensor], rounding: float) -> str | None:
+    """What this rank's tensors look like beside the right ones, if they differ."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    pairs = [(a.double(), b.double()) for a, b in zip(got, expected, strict=True)]
+    for number, (a, b) in enumerate(pairs, start=1):
+        if a.shape != b.shape:
+            return f"On rank {rank}, tensor {number} has the shape {[*a.shape]}, not {[*b.shape]}."
+    indices = [i for i, pair in enumerate(pairs) if not _relative_error(*pair) <= rounding]
+    if not indices:
+        return None
+
+    def start_of(tensor: Tensor) -> str:
+        return "  ".join(f"{value:10.3e}" for value in tensor.flatten()[:4].tolist())
+
+    wrong = [pairs[index] for index in indices]
+    mine, right = wrong[0]
+    facts = (
+        f"On rank {rank}, {len(wrong)} of {len(pairs)} tensors are wrong.\n"
+        f"The first has an error of {_relative_error(mine, right):.1e}, and starts:\n"
+        f"    expected  {start_of(right)}\n    got       {start_of(mine)}"
+    )
+    factor = ((mine * right).sum() / (right * right).sum()).item()  # the one that fits best
+    is_scaled = all((a - factor * b).norm() < 0.05 * a.norm() for a, b in wrong)
+    if not all(a.isfinite().all() for a, _ in wrong):
+        why = "Likely cause of the NaN or inf: an overflow, 0 / 0, or memory that was never filled."
+    elif not any(a.any() for a, _ in wrong):
+        why = "Likely cause: nothing has set `.grad` on the tensors that are compared."
+    elif is_scaled and factor > 1.1:
+        why = f"Each of those is {factor:.1f} times too large, and there are {ranks} ranks. "
+        why += "Likely cause: a sum where a mean belongs."
+    elif is_scaled and 0 < factor < 0.9:
+        why = f"Each of those is {1 / factor:.1f} times too small, and there are {ranks} ranks. "
+        why += "Likely cause: it is divided once too often."
+    elif is_scaled and factor < 0:
+        why = f"Each of those is {factor:.1f} times the right one. Likely cause: a wrong sign."
+    elif len(wrong) < len(pairs) and indices == list(range(len(wrong))):
+        why = "The last ones are right. Likely cause: the gradient that a block passes back."
+    else:
+        why = "They are not off by a constant factor."
+    return f"{facts}\n{why}"
 
 
 # Starting, printing and stopping

@@ -9,9 +9,9 @@ A technique never changes the gradients, so equal gradients can't show that it w
     meter.check_sent({"all-reduce": 1})         # the whole model goes through one all-reduce
 
 Each check prints what was measured beside the formula. If they differ, the lesson fails at its end.
-Nothing is timed. Memory is the bytes in each tensor's storage, so a view counts as all that it
-views. Traffic is worked out from each collective that is called, as the best algorithm would send
-it: (N-1)/N of the full tensor, and twice that for an all-reduce.
+Memory is the bytes in each tensor's storage, so a view counts as all that it views. Traffic is
+worked out from each collective that is called, as the best algorithm would send it: (N-1)/N of the
+full tensor, and twice that for an all-reduce. Only `SlowCluster`, for lesson 21, times anything.
 
 No technique is in here. You can stop after the checks.
 """
@@ -24,13 +24,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import common
 import torch
 import torch.distributed as dist
 import watchdog
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -244,7 +244,7 @@ class Meter(TorchDispatchMode):
     def _state(self) -> dict[str, set[Any]]:
         if self.model is None or self.optimizer is None:
             return {}
-        parts = common.state_storages(self.model, self.optimizer)
+        parts = _state_storages(self.model, self.optimizer)
         self._weights.update(parts["weights"])  # FSDP swaps shards and full weights in the model
         return parts | {"weights": set(self._weights)}
 
@@ -275,8 +275,105 @@ def share(kind: str, ranks: int) -> float:
     return (ranks - 1) / ranks * (2 if kind == "all-reduce" else 1)
 
 
+def _state_storages(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, set[Any]]:
+    """The memory under the weights, the gradients and the optimizer's state. Views share theirs."""
+    weights = [*model.parameters(), *(p for one in optimizer.param_groups for p in one["params"])]
+    state = [value for one in optimizer.state.values() for value in one.values()]
+    parts = {
+        "weights": weights,
+        "gradients": [weight.grad for weight in weights if weight.grad is not None],
+        type(optimizer).__name__: [one for one in state if isinstance(one, Tensor) and one.ndim],
+    }
+    return {
+        name: {getattr(one, "_local_tensor", one).untyped_storage() for one in tensors}
+        for name, tensors in parts.items()  # of a DTensor, we take this rank's shard
+    }
+
+
 def _bytes(storages: set[Any]) -> int:
     return sum(storage.nbytes() for storage in storages)
+
+
+# Time, for lesson 21
+
+
+class _Moment(NamedTuple):
+    """Seconds since the step began, on each clock."""
+
+    wall: float
+    ideal: float
+
+    def plus(self, seconds: float) -> "_Moment":
+        return _Moment(self.wall + seconds, self.ideal + seconds)
+
+    def or_later(self, other: "_Moment") -> "_Moment":
+        return _Moment(max(self.wall, other.wall), max(self.ideal, other.ideal))
+
+
+class SlowCluster(TorchDispatchMode):
+    """Slows matmuls and collectives down, so that a laptop can show how they overlap.
+
+    A matmul takes its FLOPs / `flops`. A collective takes `latency` + the bytes that a rank sends /
+    `bandwidth`, on a link that carries one collective at a time. The link works in the background:
+    only a `wait()` holds the rank up, and a call without `async_op` waits at once.
+
+    We time the last step twice. The wall clock shows it as it happened, with whatever else the
+    machine was doing. An ideal clock follows the same calls, but moves only by those delays. It
+    always reads the same, so it alone decides whether the lesson passes.
+    """
+
+    def __init__(self, flops: float, bandwidth: float, latency: float) -> None:
+        super().__init__()
+        self.flops, self.bandwidth, self.latency = flops, bandwidth, latency
+
+    def steps(self) -> Iterator[int]:
+        yield from range(common.STEPS - 1)  # these warm up
+        wait = dist.Work.wait
+
+        def slow_wait(work: dist.Work, *args: Any) -> bool:
+            self._sleep_until(self._arrivals.pop(work, _Moment(0, 0)))
+            return wait(work, *args)
+
+        dist.barrier()
+        self._start, self._ideal = time.perf_counter(), 0.0
+        self._link_is_free, self._model_flops = _Moment(0, 0), 0
+        self._arrivals: dict[dist.Work, _Moment] = {}
+        dist.Work.wait = slow_wait  # type: ignore[assignment, method-assign]
+        with self:
+            yield common.STEPS - 1
+        dist.Work.wait = wait  # type: ignore[method-assign]
+        self.took = self._now()
+
+    def check_time(self, what: str, predicted: float) -> None:
+        mfu = self._model_flops / self.took.wall / self.flops
+        off = self.took.wall / predicted - 1
+        wall = f"measured {1000 * self.took.wall:.0f} ms ({off:+.0%}), MFU {mfu:.0%}"
+        expect(f"{what}: {wall}; ideal ms", 1000 * self.took.ideal, "", 1000 * predicted)
+        if any(common.gather(len(self._arrivals))):
+            common.fail_at_finish(f"{what}: a collective was left in flight, BUT EXPECTED a wait")
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        began = self._now()
+        result = op(*args, **(kwargs or {}))
+        if call := watchdog.describe(op, args):
+            kind, group, named = call
+            size = max(sum(t.nbytes for t in watchdog.tensors_in(one)) for one in named.values())
+            seconds = self.latency + size * share(kind, group.size()) / self.bandwidth
+            self._link_is_free = began.or_later(self._link_is_free).plus(seconds)
+            work = result[-1] if isinstance(result, tuple) else result
+            self._arrivals[dist.Work.unbox(work)] = self._link_is_free
+        elif op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            flops = 2 * result.numel() * args[-1].size(-2)
+            self._model_flops += flops
+            self._sleep_until(began.plus(flops / self.flops))
+        return result
+
+    def _now(self) -> _Moment:
+        return _Moment(time.perf_counter() - self._start, self._ideal)
+
+    def _sleep_until(self, moment: _Moment) -> None:
+        time.sleep(max(0, moment.wall - self._now().wall))
+        self._ideal = max(self._ideal, moment.ideal)
 
 
 # Printing

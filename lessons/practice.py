@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import marking
+from exercises import marking
 
 FOLDER = Path(__file__).resolve().parent
 COMMAND = f"python {shlex.quote((FOLDER / 'practice.py').as_posix())}"
@@ -53,7 +53,7 @@ class Exercise:
         return next(FOLDER.glob(f"{self.lesson:02}_*.py"))
 
 
-_ENTRIES = tomllib.loads((FOLDER / "exercises.toml").read_text(encoding="utf-8"))
+_ENTRIES = tomllib.loads((FOLDER / "exercises" / "exercises.toml").read_text(encoding="utf-8"))
 EXERCISES = {name: Exercise(name, **entry) for name, entry in _ENTRIES.items()}
 
 # Making an exercise
@@ -61,7 +61,7 @@ EXERCISES = {name: Exercise(name, **entry) for name, entry in _ENTRIES.items()}
 
 def text_of(exercise: Exercise, solved: bool) -> str:
     if exercise.kind == WORK:
-        problems = (FOLDER / "problems.py").read_text(encoding="utf-8")
+        problems = (FOLDER / "exercises" / "problems.py").read_text(encoding="utf-8")
         function = ast.get_source_segment(problems, _find(problems, exercise.name))
         code = f'"""\n\nimport math\n\n\n{function}\n'
         to_empty = [exercise.name]

@@ -49,7 +49,8 @@ import report
 import train
 import zero
 from flags import Config
-from model import Block, ModelConfig, Transformer, summed_cross_entropy
+from model import Block, ModelConfig, Transformer
+from model_parallel import summed_cross_entropy
 
 CPU = torch.device("cpu")
 SHAPE: dict[str, Any] = {"dim": 384, "layers": 6, "heads": 6, "seq_len": 256}  # 10.8M parameters

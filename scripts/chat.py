@@ -85,7 +85,7 @@ def order(epoch: int, count: int) -> np.ndarray:
 
 
 def is_chat(path: str | None) -> bool:
-    if path is None or not data._is_jsonl(Path(path)):
+    if path is None or not data.is_jsonl(Path(path)):
         return False
     _, first_row = next(data.read_jsonl(Path(path)), (0, {}))
     return "messages" in first_row

@@ -53,7 +53,7 @@ def memory() -> Any:
     return figure
 
 
-def _schedule(shape: cost.Shape, layout: cost.Layout) -> list[tuple[str, str, str, float, float]]:
+def schedule(shape: cost.Shape, layout: cost.Layout) -> list[tuple[str, str, str, float, float]]:
     """An HSDP step, as (row, kind, unit, start, seconds). A row does one thing at a time."""
     cluster, events = replace(cost.CLUSTERS["h100"], network_bandwidth=100e9), []
     free: dict[str, float] = defaultdict(float)
@@ -66,15 +66,15 @@ def _schedule(shape: cost.Shape, layout: cost.Layout) -> list[tuple[str, str, st
     def send(kind: str, unit: str, after: float) -> float:
         for one in collectives:
             if one.kind == kind and (one.beside is None) == (unit == "R"):
-                seconds = cost._seconds(one, layout, cluster) / one.calls
+                seconds = cost.seconds_of(one, layout, cluster) / one.calls
                 return add(one.axis, kind, unit, seconds, after)
         return after  # this micro-batch doesn't send it
 
-    micro_batch = cost.estimate(shape, layout, cluster).computation / layout._micro_batches
+    micro_batch = cost.estimate(shape, layout, cluster).computation / layout.micro_batches
     head = micro_batch * 6 * shape.vocab_size * shape.dim / cost.flops_per_token(shape)
     blocks = [str(number) for number in range(shape.layers)]
-    for index in range(layout._micro_batches):
-        collectives = cost._data_collectives(shape, layout, index == layout._micro_batches - 1)
+    for index in range(layout.micro_batches):
+        collectives = cost.data_collectives(shape, layout, index == layout.micro_batches - 1)
         send("all-gather", "R", free["device"])
         for kind, part, order in (("forward", 1 / 3, blocks), ("backward", 2 / 3, blocks[::-1])):
             arrival = send("all-gather", order[0], free["device"])
@@ -99,7 +99,7 @@ def timeline() -> Any:
     figure, panels = plt.subplots(3, figsize=(9, 5), sharex=True, layout="constrained")
     for panel, sync in zip(panels, ("every", "replicas-last", "last"), strict=True):
         layout = cost.Layout(32, batch_size=64, micro_batch_size=1, replicas=4, grad_sync=sync)
-        for row, kind, unit, start, seconds in _schedule(shape, layout):
+        for row, kind, unit, start, seconds in schedule(shape, layout):
             y, left, width = list(rows).index(row), 1000 * start, 1000 * seconds
             panel.barh(y, width, left=left, color=COLOURS[kind], edgecolor="white", linewidth=0.5)
             panel.text(left + width / 2, y, unit, ha="center", va="center", size=6)
@@ -114,7 +114,7 @@ def timeline() -> Any:
     return figure
 
 
-def _scaling() -> Any:
+def scaling() -> Any:
     """Each point is the best micro-batch size and recompute. A layout that can't fit has none."""
     counts = [8 * 2**power for power in range(9)]
     batch = "--heads 32 --kv-heads 8 --vocab-size 128256 --seq-len 8192 --batch-size 512"
@@ -134,7 +134,7 @@ def _scaling() -> Any:
             for ranks in counts:
                 argv = f"choose --ranks {ranks} {sizes} {batch} {layout.format(nodes=ranks // 8)}"
                 with suppress(ValueError):
-                    found, _ = explain_py.run(explain_py.parse(argv.split()))
+                    found, _ = explain_py.answer(explain_py.parse(argv.split()))
                     speeds[ranks] = found["layouts"][0]["tokens_per_second"]
             panel.semilogx(list(speeds), list(speeds.values()), marker="o", label=name)
         panel.set(title=f"{model}: 512 sequences of 8,192 tokens", xlabel="H100s", ylim=0)
@@ -148,5 +148,5 @@ def _scaling() -> Any:
 
 if __name__ == "__main__":
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardbook"})  # small and stable
-    for name, draw in {"memory": memory, "timeline": timeline, "scaling": _scaling}.items():
+    for name, draw in {"memory": memory, "timeline": timeline, "scaling": scaling}.items():
         draw().savefig(ROOT / "docs" / f"{name}.svg", metadata={"Date": None})

@@ -32,8 +32,9 @@ import accumulate
 import checkpoint
 import data
 import device
+import flags
 import parallel
-import refusals
+import run
 from report import say
 
 
@@ -116,7 +117,7 @@ def find_model(name: str) -> Path:
 
 def open_data(args: argparse.Namespace, tokenizer: Any) -> Callable[[int], dict[str, Tensor]]:
     """Returns a function from a step to its global batch."""
-    refusals.check_data(args.data, args.out)
+    flags.check_data(args.data, args.out)
     if chat.is_chat(args.data):
         examples = chat.read(args.data, tokenizer, args.seq_len, say)
         return lambda step: chat.batch(examples, step, args.batch_size)
@@ -195,10 +196,10 @@ def main() -> None:
         parser.error("--batch-size, --seq-len and --save-every must be at least 1")
     try:
         where = device.pick_device(args.device)
-        with device.process_group(where), checkpoint.claim(args.out, report=say):
+        with device.process_group(where), run.claim(args.out):
             finetune(args, where)
-    except (ValueError, OSError, checkpoint.CheckpointError) as error:
-        refusals.refuse(error)
+    except (ValueError, OSError, checkpoint.CheckpointError, run.Refusal) as error:
+        run.refuse(error)
 
 
 if __name__ == "__main__":

@@ -28,10 +28,10 @@ from model import ModelConfig, Transformer
 
 # The two sides of test_parallel.py's comparison: `one_process` and `in_layout`
 
-BASE = "--vocab-size 67 --dim 32 --layers 3 --heads 4 --hidden 24 --seq-len 8 --batch-size 7 "
+BASE = "--vocab-size 67 --dim 32 --layers 2 --heads 4 --hidden 24 --seq-len 8 --batch-size 7 "
 BASE += "--lr 0.1 --warmup 0 --steps 3 --weight-decay 0 --clip 0"
 MOE = "--experts 4 --balance 0.1"
-MAX_NORM = 0.5  # from the second step on; low enough that clipping really happens
+MAX_NORM = 0.5  # in the second step; low enough that clipping really happens
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
 # bf16 keeps 8 significant bits and fp16 keeps 11. Each may be off by 8 of its roundings.
 LOW_PRECISION = [("bfloat16", 8 * 2**-8), ("float16", 8 * 2**-11)]
@@ -45,7 +45,7 @@ def one_process(shape_fields, balance, scene):
     rig(model, scene)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     seen = {"start": {k: v.clone() for k, v in model.state_dict().items()}, "steps": []}
-    for step in (1, 2, 3):
+    for step in (1, 2):
         batch = batch_for(step)
         logits, routing = model(batch["inputs"])
         loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
@@ -59,7 +59,7 @@ def one_process(shape_fields, balance, scene):
             seen["routes"] = routes(batch["inputs"], routing)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM if step > 1 else 1e9)
         assert norm > MAX_NORM
-        optimizer.param_groups[0]["lr"] = train.learning_rate(flags.parse(BASE.split()), step)
+        optimizer.param_groups[0]["lr"] = parse(BASE.split()).learning_rate(step)
         optimizer.step()
         seen["steps"].append([loss.item(), norm.item()])
     return seen | {"end": model.state_dict()}
@@ -76,7 +76,7 @@ def in_layout(layout, scene):
     watch = job.model.register_forward_hook(
         lambda _, inputs, output: seen["routes"].update(routes(inputs[0], output[1]))
     )
-    for step in (1, 2, 3):
+    for step in (1, 2):
         metrics = job.step(step, batch_for(step))
         seen["steps"].append([metrics["loss"], metrics["grad_norm"]])
         if step == 1:
@@ -85,7 +85,7 @@ def in_layout(layout, scene):
             job.config = dataclasses.replace(job.config, clip=MAX_NORM)
     seen["end"] = checkpoint.gather_state(job.model)["model"]
     return seen | {
-        "model": (dataclasses.astuple(job.shape), job.config.balance),
+        "model": (dataclasses.astuple(job.config.shape), job.config.balance),
         "device": job.device.type,
     }
 
@@ -93,7 +93,7 @@ def in_layout(layout, scene):
 def job_with_sgd(layout):
     size = 2 if device.world_size() < 4 else 1  # so that there are several micro-batches
     where = device.pick_device()  # the CPU, except in test_accelerator.py and test_gpu.py
-    job = train.build_job(flags.parse(f"{BASE} --micro-batch-size {size} {layout}".split()), where)
+    job = train.build_job(parse(f"{BASE} --micro-batch-size {size} {layout}".split()), where)
     job.optimizer = train.build_optimizer(job.config, job.model, torch.optim.SGD, momentum=0.9)
     return job
 
@@ -132,12 +132,12 @@ def nudge_the_gradient(model, inputs, output):
 
 
 def job_in_fp32(layout):
-    return train.build_job(flags.parse(f"--dtype float32 {layout}".split()), device.pick_device())
+    return train.build_job(parse(f"--dtype float32 {layout}".split()), device.pick_device())
 
 
 def steps_from(path, layout, numbers, folder=None, sharded=True):
     where = device.pick_device() if dist.is_initialized() else CPU
-    job = train.build_job(flags.parse(f"{BASE} {MOE} --dtype float32 {layout}".split()), where)
+    job = train.build_job(parse(f"{BASE} {MOE} --dtype float32 {layout}".split()), where)
     job.optimizer = train.build_optimizer(job.config, job.model, torch.optim.SGD, momentum=0.9)
     if path:
         checkpoint.load(path, job.model, job.optimizer)
@@ -161,6 +161,10 @@ def check_that_checkpoints_move(on, folder, sharded):
 # Runs of train.py
 
 TINY = "--dim 16 --heads 2 --layers 1 --seq-len 8 --batch-size 4 --sample-tokens 4 --eval-batches 1"
+
+
+def parse(argv):
+    return flags.Config(**flags.parse_given(argv))
 
 
 def main(argv, tiny=TINY):

@@ -144,6 +144,7 @@ def _device_module():
     npu.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     npu.memory_allocated = npu.memory_reserved = lambda *args: memory()[0]
     npu.max_memory_allocated = npu.max_memory_reserved = lambda *args: memory()[1]
+    npu.mem_get_info = lambda *args: (2**36 - memory()[0], 2**36)
     return npu
 
 

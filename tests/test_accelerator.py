@@ -23,7 +23,7 @@ from helpers import (
     one_process,
     retrying_a_step,
 )
-from launch import assert_same, launch, run
+from launch import assert_same, launch
 from torch import nn
 
 import checkpoint
@@ -135,17 +135,21 @@ def test_a_failed_backward_on_the_devices_own_thread(stage):
 
 
 def waits_in_a_step(layout):
-    """In train.py's whole loop. The difference of two runs leaves out the start and the end."""
-    totals = []
-    for steps in (3, 4):
-        job = job_in_fp32(
-            f"{BASE} --steps {steps} --clip 1 --sample-tokens 0 --eval-batches 0 {layout}"
-        )
+    """In train.py's whole loop, from the draw of the third batch to that of the fourth."""
+    job = job_in_fp32(f"{BASE} --steps 9 --clip 1 --eval-batches 0 {layout}")
+    corpus = data.Corpus("", *[torch.arange(60).numpy()] * 2, 8, 67, False, "")
+
+    def batch(self, step, *args, real=data.Corpus.batch):
+        if step == 4:
+            raise KeyboardInterrupt
         standin.WAITS.clear()
-        with contextlib.redirect_stdout(io.StringIO()):
-            train.train(job, data.Corpus("", *[torch.arange(60).numpy()] * 2, 8, 67, False, ""))
-        totals.append(standin.WAITS.copy())
-    return totals[1] - totals[0]
+        return real(self, step, *args)
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
+        patch.setattr(data.Corpus, "batch", batch)
+        with pytest.raises(KeyboardInterrupt):
+            train.train(job, corpus)
+    return standin.WAITS.copy()
 
 
 @pytest.mark.parametrize(
@@ -154,9 +158,9 @@ def waits_in_a_step(layout):
         *((f"--strategy {name}", 4) for name in flags.STRATEGIES if name != "single"),
         ("--batch-size 2", 4),  # one micro-batch, where the others have four
         ("--tp 2 --sequence-parallel --batch-size 2", 4),
-        (MOE, 5 + 3 * 4),  # for 3 layers
-        (f"{MOE} --ep 2", 5 + 2 * 3 * 4),
-        (f"{MOE} --recompute full", 5 + 2 * 3 * 4),
+        (MOE, 5 + 2 * 4),  # for 2 layers
+        (f"{MOE} --ep 2", 5 + 2 * 2 * 4),
+        (f"{MOE} --recompute full", 5 + 2 * 2 * 4),
     ],
 )
 def test_host_waits_in_a_step(layout, expected):
@@ -247,21 +251,18 @@ def test_with_too_few_devices_one_machine_uses_its_cpu():
         assert outcome == "refused" and "--device cpu" in message
 
 
-def test_a_launcher_may_show_each_rank_only_its_own_device(tmp_path):
+def test_a_launcher_may_show_each_rank_only_its_own_device():
     own = {"STANDIN_DEVICES": "1", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     assert on_devices(2, pick, None, own | {"ASCEND_RT_VISIBLE_DEVICES": "3"})[0] == ("npu:0", "")
 
-    # Under torchrun, rank 0 has the same variables in both of these jobs.
-    (script := tmp_path / "pick.py").write_text(
-        "import os, sys, device\n"
-        "if sys.argv[1] == 'own':\n"
-        "    os.environ['LOCAL_RANK'] = '0'\n"
-        "os.write(1, f'{device.pick_device()} '.encode())\n"
-    )
-    env = {"STANDIN_DEVICES": "1", "ASCEND_RT_VISIBLE_DEVICES": "0", "PYTHONPATH": "."}
-    for shown, expected in [("own", "npu:0"), ("the same one", "cpu")]:
-        out, _ = run("torchrun", "--nproc-per-node", 2, standin.__file__, script, shown, env=env)
-        assert out.split() == [expected] * 2
+    # Under torchrun, rank 0 has the same variables in both jobs, and asks through its store.
+    shared = {"STANDIN_DEVICES": "1", "LOCAL_WORLD_SIZE": "2"}
+    for environment, expected in [(own, "npu:0"), (shared, "cpu")]:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        agent = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+        agent |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "ASCEND_RT_VISIBLE_DEVICES": "0"}
+        picked = on_devices(2, pick, None, environment | agent)
+        assert [where for where, _ in picked] == [expected] * 2
 
 
 # Ascend's operators

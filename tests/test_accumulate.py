@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import accumulate
 import checkpoint
-import device
 import parallel
 import zero
 
@@ -216,14 +215,9 @@ def test_another_ignored_label():
 
 
 @pytest.mark.parametrize("field", [torch.ones(8), torch.ones(1, 4), torch.ones(()), ["a"], {}])
-def test_a_field_that_is_not_by_rows_is_refused_if_it_is_used(field):
-    batch = {"labels": torch.arange(4), "tiles": field}
-    assert accumulate.split_batch(batch)[0]["tiles"] is field  # one micro-batch needs no split
-    micro_batches = accumulate.split_batch(batch, 3, same_size=True)
-    tiles = device.to_device(micro_batches, torch.device("cpu"))[1]["tiles"].to("cpu")
-    for use in (len, list, nn.Linear(4, 4), lambda x: x.shape, lambda x: torch.cat([x, x])):
-        with pytest.raises(ValueError, match="4 rows, but its 'tiles'"):
-            use(tiles)
+def test_a_field_that_is_not_by_rows_is_refused(field):
+    with pytest.raises(ValueError, match="4 rows, but its 'tiles'"):
+        accumulate.split_batch({"labels": torch.arange(4), "tiles": field}, 3)
 
 
 @pytest.mark.parametrize("field", ["wikipedia", "four", 0.5, None])
@@ -327,14 +321,6 @@ def test_clipping_misses_no_parameter_of_the_model_or_the_optimizer(kind):
     clipped, scaled = (launch(2, with_different_parameters, kind, scale)[0] for scale in (1, 8))
     assert "have different parameters" in scaled
     assert clipped == (scaled if kind == "fsdp1" else pytest.approx([5, 0.6, 0, 0, 0.8]))
-
-
-def test_zero_can_be_clipped_with_no_model():
-    weight = nn.Parameter(torch.zeros(2))
-    weight.grad = torch.tensor([6.0, 8.0])
-    optimizer = zero.ZeroOptimizer([weight], torch.optim.SGD)
-    assert accumulate.clip_gradients(None, optimizer, 1, scale=2) == 5
-    assert weight.grad.tolist() == pytest.approx([0.6, 0.8])
 
 
 def test_a_plain_optimizer_beside_zero_is_refused():

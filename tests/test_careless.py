@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import pty
 import re
 import signal
 import stat
@@ -13,14 +14,15 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, flip, losses, main, metrics, reseal, small, wait_for_steps
-from launch import ROOT, finish, launch, run_script, start
+from helpers import TINY, flip, losses, main, metrics, parse, reseal, small, wait_for_steps
+from launch import CPU, ROOT, finish, launch, run_script, start
 
 import checkpoint
 import device
 import explain
 import flags
-import progress
+import report
+import run
 
 # Paths
 
@@ -55,7 +57,7 @@ def test_export_replaces_only_weights_or_nothing(tmp_path):
 @pytest.mark.parametrize(("path", "cause"), [("", "is empty"), ("s3://bucket/run", "is a URL")])
 def test_an_empty_path_or_a_url_is_refused(flag, path, cause):
     with pytest.raises(ValueError, match=f"{flag} .*{cause}"):
-        flags.parse([flag, path])
+        parse([flag, path])
 
 
 def test_checkpoints_refuse_a_url():
@@ -81,7 +83,7 @@ def test_an_out_that_the_ranks_do_not_share_is_found_out(tmp_path):
 
 def on_a_mount_that_renames_no_folder(folder):
     def rename(old, new, real=os.rename):
-        if os.path.isdir(old) or new.name.endswith(".probe"):
+        if os.path.isdir(old) or new.name == "a.pt":
             raise OSError(errno.ENOSYS, "Function not implemented")
         real(old, new)
 
@@ -91,8 +93,7 @@ def on_a_mount_that_renames_no_folder(folder):
         out, left = main(f"--steps 1 --out {folder}"), os.listdir(folder)
         with pytest.raises(checkpoint.CheckpointError, match="its files are in"):
             checkpoint.save(folder, 1, *small())  # which has not checked first
-        with pytest.raises(checkpoint.CheckpointError, match="cannot export"):
-            checkpoint.check_export(folder / "a.pt")
+        assert main(f"--export {folder}/a.pt").startswith("error: cannot export")
     return out, left
 
 
@@ -147,7 +148,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
     assert "afresh" in out and "set aside" in out and "saved" in out
 
 
-def test_a_file_system_with_no_locks_and_no_folder_sync_still_works(tmp_path, monkeypatch):
+def test_a_file_system_with_no_locks_and_no_folder_sync_still_works(tmp_path, monkeypatch, capsys):
     def fail(code):
         raise OSError(code, os.strerror(code))
 
@@ -157,20 +158,22 @@ def test_a_file_system_with_no_locks_and_no_folder_sync_still_works(tmp_path, mo
 
     monkeypatch.setattr(fcntl, "flock", lambda *_: fail(errno.ENOLCK))
     monkeypatch.setattr(os, "fsync", fsync)
-    with checkpoint.claim(tmp_path, report=(reports := []).append):
+    with run.claim(tmp_path):
         path = checkpoint.save(tmp_path, 1, *small())
-    assert checkpoint.find_latest(tmp_path) == path and "cannot lock" in reports[0]
+    assert checkpoint.find_latest(tmp_path) == path and "cannot lock" in capsys.readouterr().out
 
 
-def test_a_closed_stdout_and_a_hangup_lose_nothing(tmp_path):
+@pytest.mark.parametrize("make_stdout", [os.pipe, pty.openpty])
+def test_a_closed_stdout_and_a_hangup_lose_nothing(tmp_path, make_stdout):
+    ours, theirs = make_stdout()
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     try:
-        process = long_run(tmp_path)
+        process = long_run(tmp_path, stdout=theirs, env={"PYTHONUNBUFFERED": ""})
     finally:
         signal.signal(signal.SIGHUP, before)
-    process.stdout.close()
-    process.stdout = None
-    wait_for_steps(tmp_path, len(metrics(tmp_path)) + 2 * progress.PLAIN_EVERY, process)
+    os.close(ours)
+    os.close(theirs)
+    wait_for_steps(tmp_path, len(metrics(tmp_path)) + 2 * report.PLAIN_EVERY, process)
     process.send_signal(signal.SIGHUP)
     assert "Error" not in finish(process)[1]
     assert checkpoint.find_latest(tmp_path).name == f"step-{metrics(tmp_path)[-1]['step']:08d}"
@@ -179,13 +182,14 @@ def test_a_closed_stdout_and_a_hangup_lose_nothing(tmp_path):
 def test_slurms_warning_is_heard_and_nohup_is_respected():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        with progress.stop_signals() as received:
+        with run.stop_signals(CPU) as vote_to_stop:
             assert signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL  # which would end the tests
             signal.raise_signal(signal.SIGHUP)
+            assert not vote_to_stop()
             signal.raise_signal(signal.SIGUSR1)
+            assert vote_to_stop()
     finally:
         signal.signal(signal.SIGHUP, before)
-    assert received == [signal.SIGUSR1]
 
 
 def test_ctrl_c_while_torch_loads_gives_no_traceback():
@@ -376,11 +380,11 @@ def test_a_mishap_in_a_step_gets_one_sentence(tmp_path, mishap, sentence):
         "def rank_1_is_stuck():\n"
         "    while train.device.rank() == 1 and not os.path.exists(__file__ + '.ended'):\n"
         "        time.sleep(0.05)\n"
-        f"train.lifecycle.seed_dropout = lambda *_: {mishap}\n"
+        f"train.run.seed_dropout = lambda *_: {mishap}\n"
         "try:\n"
         "    train.main()\n"
         "finally:\n"
         "    open(__file__ + '.ended', 'w').close()\n"
     )
-    codes, out = run_script(2, tmp_path / "mishap.py", *TINY.split(), "--timeout", 6)
+    codes, out = run_script(2, tmp_path / "mishap.py", *TINY.split(), "--timeout", 3)
     assert codes == [1, 1] and "Traceback" not in out and re.search(sentence, out), out

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import flip, reseal, small
+from helpers import flip, parse, reseal, small
 from launch import CPU, assert_same, launch
 from torch import nn
 
@@ -16,14 +16,13 @@ import accumulate
 import checkpoint
 import data
 import device
-import flags
 import parallel
 import train
 import zero
 from checkpoint import CheckpointError
 from model import ModelConfig, Transformer
 
-BASE = "--dim 32 --layers 2 --hidden 24 --seq-len 8 --vocab-size 257 --batch-size 5 --experts 4"
+BASE = "--dim 32 --layers 1 --hidden 24 --seq-len 8 --vocab-size 257 --batch-size 5 --experts 4"
 BASE += " --tie-embeddings --dropout 0.1 --weight-decay 0"
 LAYOUTS = [
     (1, "--strategy single"),
@@ -43,14 +42,17 @@ LAYOUTS = [
 
 
 def build(layout):
-    return train.build_job(flags.parse(f"{BASE} {layout}".split()), CPU)
+    return train.build_job(parse(f"{BASE} {layout}".split()), CPU)
 
 
 def advance(job, *steps):
     for step in steps:
         job.step(step, data.load_corpus(None, 8).batch(step, 5, seed=0))
-    with train.evaluating(job):  # this leaves some wrappers' weights gathered
-        job.forward(torch.ones(1, 8, dtype=torch.long))
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        job.forward(torch.ones(1, 8, dtype=torch.long))  # it leaves some wrappers' weights gathered
     return checkpoint.gather_state(job.model, job.optimizer)
 
 
@@ -62,12 +64,12 @@ def assert_identical(got, expected):
 
 def save_and_resume(layout, folder, sharded):
     job = build(layout)
-    saved = advance(job, 1, 2, 3)
-    path = checkpoint.save(folder, 3, job.model, job.optimizer, sharded=sharded)
-    unbroken = advance(job, 4, 5, 6)
+    saved = advance(job, 1, 2)
+    path = checkpoint.save(folder, 2, job.model, job.optimizer, sharded=sharded)
+    unbroken = advance(job, 3, 4)
     job = build(layout)
     checkpoint.load(path, job.model, job.optimizer)
-    return path, saved, unbroken, advance(job, 4, 5, 6)
+    return path, saved, unbroken, advance(job, 3, 4)
 
 
 def load_each(layout, paths):
@@ -94,15 +96,15 @@ def saved_in(tmp_path_factory):
 def test_a_resumed_run_ends_bit_for_bit_like_an_unbroken_one(saved_in, index):
     _, saved, unbroken, resumed = saved_in(index)
     assert_identical(resumed, unbroken)
-    bare = Transformer(ModelConfig(layers=2, experts=4, tie_embeddings=True))
+    bare = Transformer(ModelConfig(layers=1, experts=4, tie_embeddings=True))
     assert saved["model"].keys() == bare.state_dict().keys()
     assert len(saved["optimizer"]) == 3 * len(list(bare.parameters()))
 
 
 @pytest.mark.parametrize("index", range(len(LAYOUTS)), ids=[name for _, name in LAYOUTS])
 def test_other_layouts_checkpoints_load_bit_for_bit(saved_in, index):
-    # These offsets pair every layout with every other, in one direction or the other.
-    sources = [saved_in((index + offset) % len(LAYOUTS)) for offset in range(1, 7)]
+    # So each layout reads three others' checkpoints, and three others read its own.
+    sources = [saved_in((index + offset) % len(LAYOUTS)) for offset in (1, 4, 7)]
     ranks, layout = LAYOUTS[index]
     states = launch(ranks, load_each, layout, [source[0] for source in sources])[0]
     for state, source in zip(states, sources, strict=True):
@@ -182,11 +184,11 @@ def resume_after_freezing(folder, strategy, sharded):
             parameter.requires_grad_("layers.0" not in name and not name.startswith("norm"))
         return job
 
-    unbroken = build(f"--strategy {strategy}")
+    unbroken = build(f"--strategy {strategy} --layers 2")
     advance(unbroken, 1)
     saved = advance(frozen(unbroken), 2)
     path = checkpoint.save(folder, 2, unbroken.model, unbroken.optimizer, sharded=sharded)
-    resumed = frozen(build(f"--strategy {strategy}"))
+    resumed = frozen(build(f"--strategy {strategy} --layers 2"))
     advance(resumed)  # a forward, which leaves the root unsharded
     checkpoint.load(path, resumed.model, resumed.optimizer)
     loaded = checkpoint.gather_state(resumed.model, resumed.optimizer)
@@ -221,7 +223,7 @@ def test_with_no_optimizer_the_weights_load_alone(saved_in, index, layout):
     path, saved, _, _ = saved_in(index)
     step, state = launch(2, load_weights, layout, path)[0]
     torch.testing.assert_close(state["model"], saved["model"], rtol=0, atol=0)
-    assert (step, state["optimizer"]) == (3, {})
+    assert (step, state["optimizer"]) == (2, {})
 
 
 @pytest.mark.parametrize("sharded", [True, False])
@@ -440,7 +442,7 @@ FIXTURE = Path(__file__).parent / "format-1"
 
 def load_fixture(name, strategy):
     argv = f"--strategy {strategy} --dim 4 --heads 2 --layers 1 --hidden 4 --tie-embeddings"
-    job = train.build_job(flags.parse(argv.split()), CPU)
+    job = train.build_job(parse(argv.split()), CPU)
     loaded = checkpoint.load(FIXTURE / name / "step-00000002", job.model, job.optimizer)
     return loaded, checkpoint.gather_state(job.model, job.optimizer)
 

@@ -6,25 +6,26 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from helpers import parse
 from launch import CPU, launch
 from torch import nn
 
 import accumulate
 import device
-import flags
 import measure
 import model_parallel
 import parallel
 import train
-from model import Transformer, summed_cross_entropy
+from model import Transformer
+from model_parallel import summed_cross_entropy
 
 BASE = "--dim 32 --layers 2 --hidden 24 --seq-len 8 --tie-embeddings --micro-batch-size 1"
 
 
 def errors_in(layout):
-    job = train.build_job(flags.parse(f"{BASE} {layout}".split()), CPU)
+    job = train.build_job(parse(f"{BASE} {layout}".split()), CPU)
     with torch.device("meta"):
-        plain = Transformer(job.shape)
+        plain = Transformer(job.config.shape)
     device.materializer(plain, CPU)(plain)
     inputs, labels = torch.randint(256, (2, 5, 8), generator=torch.Generator().manual_seed(0))
     (summed_cross_entropy(plain(inputs)[0], labels) / labels.numel()).backward()

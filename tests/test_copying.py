@@ -8,13 +8,11 @@ import textwrap
 import zipfile
 
 import pytest
-from launch import ROOT, run
-
-import train
+from launch import ROOT, run, run_script
 
 MODULES = {path.stem for path in ROOT.glob("*.py")}
-PROGRAMS = {"train", "lifecycle", "resuming", "report", "refusals", "explain", "__main__"}
-LIBRARY = sorted(MODULES - PROGRAMS - {"test_parallel"})
+PROGRAMS = {"train", "flags", "run", "report", "explain", "__main__", "test_parallel"}
+LIBRARY = sorted(MODULES - PROGRAMS)
 
 
 @pytest.mark.parametrize("name", LIBRARY)
@@ -34,8 +32,12 @@ def test_a_file_copied_alone_runs_the_example_in_its_docstring(tmp_path, name):
     example = textwrap.dedent("\n".join(x for x in lines[first:] if x[:1] in ("", " ")))
     shutil.copy(ROOT / f"{name}.py", tmp_path)
     (tmp_path / "example.py").write_text(example)
-    launcher = ("torchrun", "--nproc-per-node", 2) if "process_group" in example else ("python",)
-    run(*launcher, "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
+    if name == "zero":  # one of them also has to get through a real interpreter's exit
+        run("torchrun", "--nproc-per-node", 2, "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
+    else:
+        ranks = 2 if "process_group" in example else 1
+        codes, out = run_script(ranks, tmp_path / "example.py", cwd=tmp_path)
+        assert codes == [0] * ranks, out
 
 
 def pip(*args):
@@ -63,12 +65,10 @@ def test_the_wheel_has_every_module_but_no_test_and_trains(tmp_path):
         "step 2" in run("torchrun", "--nproc-per-node", 2, "-m", "shardbook", *short, **options)[0]
     )
 
+    plan = ("plan", "--params", 1e9, "--ranks", 2)
     git = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm t"
     shutil.rmtree(site)
     shutil.rmtree(source / "build")
     subprocess.run(git, shell=True, cwd=source, check=True)
     pip("install", "--no-deps", "--no-build-isolation", "--target", site, f"git+{source.as_uri()}")
-    check = "from shardbook import cost, explain, train; print(cost.__file__, *dir(train))"
-    where, *names = run("python", "-c", check, **options)[0].split()
-    assert where.startswith(str(site))
-    assert set(names) == set(dir(train))  # its two lists of imports agree
+    assert "ddp" in run("python", "-m", "shardbook.explain", *plan, **options)[0]

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from helpers import parse
 from launch import CPU, ROOT, launch, run_script
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -28,11 +29,11 @@ FLAGS_70B = "--dim 8192 --layers 80 --heads 64 --kv-heads 8 --hidden 28672 --voc
 
 
 def answer(command):
-    return explain.run(explain.parse(shlex.split(command)))[0]
+    return explain.answer(explain.parse(shlex.split(command)))[0]
 
 
 def text(command):
-    found, show = explain.run(explain.parse(shlex.split(command)))
+    found, show = explain.answer(explain.parse(shlex.split(command)))
     return show(found)
 
 
@@ -117,9 +118,9 @@ def test_what_cannot_be_estimated_is_refused(make, words):
 @pytest.mark.parametrize(
     "argv",
     [
-        f"{FLAGS_1B} --tie-embeddings --seq-len 4096 --ranks 8 --batch-size 8",
-        f"{FLAGS_8B} --layers 6 --seq-len 2048 --ranks 16 --replicas 2 --batch-size 64 "
-        "--micro-batch-size 2 --recompute selective",
+        f"{FLAGS_1B} --layers 4 --tie-embeddings --seq-len 4096 --ranks 8 --batch-size 8",
+        f"{FLAGS_8B} --layers 6 --seq-len 2048 --ranks 16 --replicas 2 --batch-size 32 "
+        "--micro-batch-size 1 --recompute selective",
         f"{FLAGS_70B} --layers 6 --seq-len 1024 --ranks 256 --batch-size 256 --recompute full",
         f"{FLAGS_8B} --layers 6 --seq-len 32768 --ranks 64 --batch-size 8 --recompute full "
         "--tp 8 --sequence-parallel",
@@ -138,9 +139,9 @@ def test_memory_and_bytes_agree_with_a_dry_run(argv):
 
 def real_peak(argv):
     with measure.Allocations() as made:
-        job = train.build_job(config := flags.parse(argv.split()), CPU)
+        job = train.build_job(config := parse(argv.split()), CPU)
         batch = torch.ones(config.batch_size, config.seq_len, dtype=torch.long)
-        for step in (1, 2, 3):
+        for step in (1, 2):
             job.step(step, {"inputs": batch, "labels": batch})
     return made.peak
 
@@ -179,17 +180,20 @@ def test_the_log_has_each_ranks_flops_without_recompute(tmp_path):
 @pytest.mark.parametrize(
     ("name", "dtype", "peak"),
     [
-        ("NVIDIA H100 80GB HBM3", torch.bfloat16, 989),
-        ("NVIDIA A100-SXM4-40GB", torch.float32, 19.5),
-        ("NVIDIA H100 PCIe", torch.bfloat16, None),
-        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", torch.bfloat16, None),
+        ("NVIDIA H100 80GB HBM3", "bfloat16", 989),
+        ("NVIDIA A100-SXM4-40GB", "float32", 19.5),
+        ("NVIDIA H100 PCIe", "bfloat16", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "bfloat16", None),
     ],
 )
-def test_mfu_is_logged_where_the_peak_is_known(name, dtype, peak, monkeypatch):
+def test_mfu_is_logged_where_the_peak_is_known(name, dtype, peak, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
-    speed = report._speed(ModelConfig(), dtype, torch.device("cuda"), tokens_per_second=1e6)
-    assert speed.get("mfu") == (pytest.approx(speed["tflops"] / peak) if peak else None)
-    line = report.summary(speed | dict(loss=1, grad_norm=1, tokens=1, seconds=1, skipped=False))
+    config = flags.Config(steps=1, dtype=dtype, out=str(tmp_path))
+    with report.step_log(config, torch.device("cuda"), done=0) as log:
+        log(dict(step=1, loss=1, grad_norm=1, tokens=1e6, seconds=1, skipped=False))
+    row = json.loads((tmp_path / "metrics.jsonl").read_text())
+    assert row.get("mfu") == (pytest.approx(row["tflops"] / peak) if peak else None)
+    line = capsys.readouterr().out
     assert "TFLOP/s" in line and ("MFU" in line) == bool(peak)
 
 
@@ -229,7 +233,7 @@ def test_choose_keeps_a_flag_and_leaves_the_network_to_the_replicas(tmp_path):
 
 
 def first_loss(argv):
-    job = train.build_job(config := flags.parse(argv.split()), CPU)
+    job = train.build_job(config := parse(argv.split()), CPU)
     batch = torch.arange(config.batch_size * config.seq_len).view(config.batch_size, -1) % 256
     return job.step(1, {"inputs": batch, "labels": batch})["loss"]
 

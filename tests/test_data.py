@@ -77,7 +77,7 @@ def test_a_folder_is_its_visible_files_in_order(tmp_path):
     [
         ("a.txt", "café ".encode("latin-1") * 20, "not in the encoding UTF-8"),
         ("a.txt", "plain words ".encode("utf-16-le") * 20, "NUL bytes"),
-        ("a.txt", TEXT.encode("utf-32"), "UTF-32"),
+        ("a.txt", TEXT.encode("utf-32"), "has NUL bytes, .* save it as UTF-8"),
         ("a.txt", TEXT.encode("utf-16")[:-1], "not in the encoding UTF-16"),
         ("a.txt", b"", "is empty"),
         ("a.txt", codecs.BOM_UTF8, "is empty"),

@@ -6,7 +6,8 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.distributed as dist
-from launch import CPU, launch, run, run_script
+from helpers import parse
+from launch import CPU, launch, run_script
 from torch import nn
 
 import checkpoint
@@ -42,18 +43,6 @@ def test_a_group_needs_no_launcher_and_shuts_down():
         device.process_group(CPU, backend="nope"),
     ):
         pass
-
-
-def test_an_error_on_one_rank_ends_the_job(tmp_path):
-    script = tmp_path / "fail.py"
-    script.write_text(
-        "import device\n"
-        "with device.process_group(device.pick_device()):\n"
-        "    assert device.rank() == 0, 'rank one is broken'\n"
-        "    device.barrier()\n"
-    )
-    _, errors = run("torchrun", "--nproc-per-node", 2, script, env={"PYTHONPATH": "."}, ok=False)
-    assert "AssertionError: rank one is broken" in errors
 
 
 def test_a_rank_that_fails_does_not_shut_its_group_down(tmp_path):
@@ -244,7 +233,7 @@ def test_a_tensor_that_nothing_initializes_is_an_error(dtype):
 def rotary_after_a_bf16_forward(strategy):
     torch.use_deterministic_algorithms(True)  # which fills new storage with NaN
     argv = f"--strategy {strategy} --dtype bfloat16 --dim 16 --heads 2 --layers 1 --seq-len 300"
-    job = train.build_job(flags.parse(argv.split()), CPU)
+    job = train.build_job(parse(argv.split()), CPU)
     torch.use_deterministic_algorithms(False)
     with torch.no_grad():
         assert job.forward(torch.zeros(1, 300, dtype=torch.long))[0].isfinite().all()

@@ -12,6 +12,7 @@ import shlex
 import sys
 
 import pytest
+from helpers import parse
 from launch import ROOT, launch, run, run_script
 from torch.distributed.run import get_args_parser
 
@@ -65,7 +66,8 @@ def test_the_commands_run(page, tmp_path):
     for program, *words in commands(page):
         ranks = 1
         if program == "pytest":  # it exits with an error if it selects no test
-            run("python", "-m", "pytest", "--collect-only", *words)
+            if words:  # with none, it is this very run
+                run("python", "-m", "pytest", "--collect-only", *words)
             continue
         if program == "torchrun":
             args = get_args_parser().parse_args([re.sub(r"^\$\w+", "0", word) for word in words])
@@ -78,9 +80,9 @@ def test_the_commands_run(page, tmp_path):
         elif script not in ("train.py", "explain.py"):
             launch(1, parse_only, script, argv)
         elif ranks == 0:  # several machines
-            flags.parse(argv)
+            parse(argv)
         elif script == "explain.py" and explain.parse(argv).command == "compare":
-            assert ranks % 2 == 0  # or some rows would be missing
+            continue  # it has parsed, and test_explain.py runs it
         elif "dry-run" in argv:  # it makes its own process group
             assert "total" in run_script(1, ROOT / script, *argv, *SHORT)[1]
         else:

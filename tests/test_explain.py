@@ -5,10 +5,10 @@ import re
 
 import pytest
 import torch
+from helpers import parse
 from launch import CPU, ROOT, launch, run_script
 
 import explain
-import flags
 import measure
 import train
 
@@ -49,7 +49,7 @@ def test_a_layout_that_disagrees_fails_the_comparison():
 
 
 def traced(argv):
-    config = flags.parse(f"--dim 32 --layers 2 --batch-size 8 --micro-batch-size 1 {argv}".split())
+    config = parse(f"--dim 32 --layers 2 --batch-size 8 --micro-batch-size 1 {argv}".split())
     events = explain.trace(config, CPU)
     assert max(map(len, explain.show_trace(events).splitlines())) <= 100
     return " ".join(event["kind"] for event in events if event.get("size", 1e9) > 256)
@@ -87,7 +87,7 @@ def test_each_all_gather_starts_as_early_as_its_prefetch_says(argv, expected):
 
 
 def gradient_collectives(strategy):
-    events = explain.trace(flags.parse(f"--layers 1 --strategy {strategy}".split()), CPU)
+    events = explain.trace(parse(f"--layers 1 --strategy {strategy}".split()), CPU)
     reductions = [e for e in events if e["kind"] != "all-gather" and e.get("size", 0) > 256]
     seen = [(e["kind"], e["axis"], round(e["size"] / 1000), e["carried_as"]) for e in reductions]
     return seen, explain.show_trace(events)
@@ -136,7 +136,7 @@ def test_bad_arguments_get_one_line(argv):
 
 def real_step(argv):
     with measure.Allocations() as made:
-        job = train.build_job(config := flags.parse(argv.split()), CPU)
+        job = train.build_job(config := parse(argv.split()), CPU)
         batch = torch.ones(config.batch_size, config.seq_len, dtype=torch.long)
         job.step(1, {"inputs": batch, "labels": batch})
         with measure.Collectives() as log:
@@ -144,9 +144,11 @@ def real_step(argv):
     return log.sent(), measure.model_state(job.model, job.optimizer), made.peak
 
 
-@pytest.mark.parametrize("layout", ["--replicas 2", "--tp 2 --ep 2 --experts 4 --top-k 4"])
+@pytest.mark.parametrize(
+    "layout", ["--replicas 2 --batch-size 8", "--tp 2 --ep 2 --experts 4 --top-k 4"]
+)
 def test_a_dry_run_matches_a_real_one(layout):
-    argv = f"--layers 2 --batch-size 8 --micro-batch-size 1 --recompute full {layout}"
+    argv = f"--layers 2 --batch-size 4 --micro-batch-size 1 --recompute full {layout}"
     sent, held, peak = launch(4, real_step, argv)[0]
     codes, out = run_script(
         1, ROOT / "explain.py", "dry-run", "--ranks", 4, "--json", *argv.split()

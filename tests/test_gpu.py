@@ -146,8 +146,8 @@ def waits_in_a_step(layout):
     ("layout", "expected"),
     [
         *((f"--strategy {name}", 4) for name in STRATEGIES),
-        (MOE, 5 + 3 * 4),  # for 3 layers and 4 micro-batches
-        (f"{MOE} --ep 2", 5 + 2 * 3 * 4),
+        (MOE, 5 + 2 * 4),  # for 2 layers and 4 micro-batches
+        (f"{MOE} --ep 2", 5 + 2 * 2 * 4),
     ],
 )
 def test_host_waits_on_gpus(layout, expected):

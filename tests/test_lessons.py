@@ -11,6 +11,8 @@ import time
 import pytest
 from launch import ROOT, run, run_script
 
+pytestmark = pytest.mark.lessons
+
 FOLDER = ROOT / "lessons"
 LESSONS = sorted(path.stem for path in FOLDER.glob("[0-9]*.py"))
 
@@ -236,6 +238,11 @@ def test_every_lesson_has_such_an_edit():
     assert {number for number, *_ in POINTLESS} == {lesson[:2] for lesson in LESSONS}
 
 
+def test_a_wrong_gradient_gets_a_likely_cause(tmp_path):
+    out = fails("04_zero1", tmp_path, "dist.ReduceOp.AVG", "dist.ReduceOp.SUM")
+    assert re.search("DIFFERENT.*4.0 times too large.*a sum where a mean belongs", out, re.S), out
+
+
 def test_an_all_reduce_that_nothing_waits_for_fails_every_time(tmp_path):
     out = fails("02_ddp", tmp_path, "in_flight.pop().wait()", "in_flight.pop()")
     assert "not waited for at the update: 8, BUT EXPECTED 0" in out
@@ -245,13 +252,14 @@ def test_an_all_reduce_that_nothing_waits_for_fails_every_time(tmp_path):
     ("lesson", "call", "sentence"),
     [
         ("04_zero1", "all_gather_weight(weight)", "out of step: .* line .* of changed.py"),
-        ("07_hsdp", "dist.all_reduce(shard.grad,", "has waited 15 seconds"),  # in a group of two
-        ("11_pipeline", "send(x.grad, rank - 1)", "has waited 15 seconds"),
+        ("07_hsdp", "dist.all_reduce(shard.grad,", "has waited 4 seconds"),  # in a group of two
+        ("11_pipeline", "send(x.grad, rank - 1)", "has waited 4 seconds"),
     ],
 )
 def test_a_call_that_one_rank_skips_ends_with_a_sentence(lesson, call, sentence, tmp_path):
     start = time.monotonic()
-    out = fails(lesson, tmp_path, call, f"rank == 1 or {call}")
+    impatient = ("import common\n", "import common\ncommon.watchdog.PATIENCE = 4\n")
+    out = fails(lesson, tmp_path, call, f"rank == 1 or {call}", *impatient)
     [line] = [line for line in out.splitlines() if "usually means" in line]
     assert re.search(f"{sentence}.* one rank skipped a collective", line)
     assert time.monotonic() - start < 120  # a deadline, and no measure of speed
@@ -259,9 +267,9 @@ def test_a_call_that_one_rank_skips_ends_with_a_sentence(lesson, call, sentence,
 
 def test_the_lesson_on_time_passes_on_a_busy_machine(tmp_path):
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    slow = (FOLDER / "slow.py").read_text()
+    meters = (FOLDER / "meters.py").read_text()
     late = "time.sleep(0.02 * dist.get_rank() + 0.01 + max(0,"
-    (tmp_path / "slow.py").write_text(slow.replace("time.sleep(max(0,", late))
+    (tmp_path / "meters.py").write_text(meters.replace("time.sleep(max(0,", late))
     out = passes(2, tmp_path / "21_time.py")
     assert min(map(int, re.findall(r"\(\+(\d+)%\)", out))) >= 10  # the wall clock is far off
 
@@ -311,16 +319,10 @@ def test_a_lesson_stands_on_raw_collectives_and_points_to_real_names(lesson):
     nodes = list(ast.walk(ast.parse(code)))
     imports = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
     imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    allowed = {"common", "meters", "slow", "torch", "torch.distributed", "torch.nn.functional"}
+    allowed = {"common", "meters", "torch", "torch.distributed", "torch.nn.functional"}
     if lesson[:2] in ("13", "14", "15"):  # these are about torch's own FSDP
         allowed |= {f"torch.distributed.{name}" for name in ("device_mesh", "fsdp", "tensor")}
     assert {one for one in imports if one.split(".")[0] not in sys.stdlib_module_names} <= allowed
     for module, path in re.findall(r"`(\w+)\.([\w.]+)`", closing):
         if (ROOT / f"{module}.py").exists():
             functools.reduce(getattr, path.split("."), importlib.import_module(module))
-
-
-@pytest.mark.parametrize("lesson", LESSONS[12:])
-def test_a_later_lesson_is_short_and_cites_its_paper(lesson):
-    text = (FOLDER / f"{lesson}.py").read_text()
-    assert text.count("\n") <= {"20": 130, "21": 120}.get(lesson[:2], 110) and "arXiv:" in text

@@ -8,8 +8,10 @@ import pytest
 from launch import ROOT, run
 
 sys.path.append(str(ROOT / "lessons"))
-import marking
 import practice
+from exercises import marking
+
+pytestmark = pytest.mark.lessons
 
 EXERCISES = practice.EXERCISES
 STUB = 'raise NotImplementedError("yours to write")'
@@ -179,7 +181,7 @@ CUT = "dist.all_reduce(weight.grad, dist.ReduceOp.AVG); mean.copy_(weight.grad.c
             "wrong number of bits",
         ),
         ("does_it_fit", "room >= 0", "room > 0", r"5e\+09.*expected  1\n    got       None"),
-        ("all_reduce_bytes", "2 * 4 *", "4 *", "expected.*got.*2.0 times too small"),
+        ("all_reduce_bytes", "2 * 4 *", "4 *", "expected.*got.*0.5 times the right one"),
         ("does_it_fit", "math.ceil", "math.floor", r"does_it_fit\(.*expected  1\n    got       0"),
         ("step_traffic", "return within,", "return", r"expected  \(.*got"),
     ],

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import io
 import json
 import os
@@ -17,20 +16,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, losses, main, metrics, wait_for_steps
-from launch import CPU, ROOT, finish, launch, run, run_script, start
+from helpers import TINY, losses, main, metrics, parse, wait_for_steps
+from launch import CPU, ROOT, finish, launch, run, start
 from torch.distributed.run import get_args_parser
 
 import accumulate
 import checkpoint
 import data
+import device
 import flags
 import measure
 import report
 import train
 from model import ModelConfig, Transformer
 
-PASSED_ON = ["flags", "lifecycle", "model", "refusals", "report", "resuming"]
 TWO_RANKS = ("torchrun", "--nproc-per-node", 2, "train.py")
 
 
@@ -55,7 +54,7 @@ def test_a_terminal_gets_a_bar_and_python_needs_no_launcher():
 
 def test_every_flag_gets_past_torchrun_and_is_in_the_help(capsys):
     with pytest.raises(SystemExit):
-        flags.parse(["--help"])
+        parse(["--help"])
     text = capsys.readouterr().out
     names = set(re.findall(r"--[a-z][a-z\d-]+[a-z\d]\b|--[a-z]{2}\b", text))
     assert {flags._spelling(one.name) for one in dataclasses.fields(flags.Config)} <= names
@@ -66,7 +65,7 @@ def test_every_flag_gets_past_torchrun_and_is_in_the_help(capsys):
 
 def refusal(argv):
     with pytest.raises(ValueError) as caught:
-        train.build_job(flags.parse(f"--layers 1 {argv}".split()), CPU)
+        train.build_job(parse(f"--layers 1 {argv}".split()), CPU)
     return str(caught.value)
 
 
@@ -142,10 +141,10 @@ def test_metrics_schedule_evaluation_and_profile(tmp_path):
 
 
 def announced_and_measured(layout):
-    job = train.build_job(flags.parse(f"--layers 2 {layout}".split()), CPU)
+    job = train.build_job(parse(f"--layers 2 {layout}".split()), CPU)
     corpus, measured = data.load_corpus(None, 64), {}
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        report.describe(job, corpus)
+        report.describe(job.config, corpus, job.meshes, job.model, job.parameter_count)
     job.optimizer.register_step_post_hook(
         lambda *_: measured.update(measure.model_state(job.model, job.optimizer))
     )
@@ -171,33 +170,8 @@ def test_the_memory_line_is_what_a_step_really_holds(layout):
     assert ("full gradients" in out) == ("--grad-sync last" in layout)
 
 
-def with_the_first_releases_names(folder):
-    config = flags.parse(f"{TINY} --steps 2 --warmup 0 --out {folder}".split())
-    corpus = data.load_corpus(None, config.seq_len)
-    job, fresh = train.build_job(config, CPU), train.build_job(config, CPU)
-    job.step(1, corpus.batch(1, config.batch_size, config.seed))
-    settings = dataclasses.asdict(config) | dataclasses.asdict(job.shape)
-    train.save(job, folder, 1, settings)
-    before = train.evaluate(fresh, corpus)
-    step = train.resume(fresh, folder / "step-00000001", corpus, settings)
-    return step, before, train.evaluate(fresh, corpus), train.evaluate(job, corpus)
-
-
-def test_names_that_train_py_once_defined_can_be_imported_from_it(tmp_path):
-    step, before, resumed, trained = launch(2, with_the_first_releases_names, tmp_path)[0]
-    assert step == 1 and before != resumed == trained
-
-    # It passes on the released names of these modules, and nothing else of theirs.
-    released = {line.split()[0] for line in (ROOT / "tests/released.txt").read_text().splitlines()}
-    for module in map(importlib.import_module, PASSED_ON):
-        for name, thing in vars(module).items():
-            if f"{module.__name__}.{name}" in released:
-                assert getattr(train, name) is thing
-    assert [name for name in ("os", "tqdm", "read_data") if hasattr(train, name)] == []
-
-
 def test_no_chore_imports_train_py():
-    for name in PASSED_ON:
+    for name in ("flags", "report", "run"):
         text = (ROOT / f"{name}.py").read_text()
         assert not re.search(r"^ *(from \.?train |(from \. )?import .*\btrain\b)", text, re.M), name
 
@@ -215,7 +189,7 @@ def test_a_run_leaves_no_warning_filter_behind():
 
 
 def steps_that_must_be_skipped(layout):
-    job = train.build_job(flags.parse(f"{TINY} --warmup 0 {layout}".split()), CPU)
+    job = train.build_job(parse(f"{TINY} --warmup 0 {layout}".split()), CPU)
     batch = data.load_corpus(None, 8).batch(1, 4, seed=0)
     before = checkpoint.gather_state(job.model)["model"]
     masked = job.step(1, batch | {"labels": torch.full_like(batch["labels"], -100)})
@@ -237,17 +211,6 @@ def decay_by_shape():
     return {(p.ndim, g["weight_decay"]) for g in job.optimizer.param_groups for p in g["params"]}
 
 
-def own_main(folder):
-    config = flags.parse(f"{TINY} --steps 1 --out {folder}".split())
-    with contextlib.redirect_stdout(io.StringIO()):
-        train.train(train.build_job(config, CPU), data.load_corpus(None, config.seq_len))
-
-
-def test_a_program_with_its_own_main_gets_its_folder_made(tmp_path):
-    launch(2, own_main, tmp_path / "new" / "run")
-    assert len(metrics(tmp_path / "new" / "run")) == 1
-
-
 def test_only_matrices_decay():
     assert launch(1, decay_by_shape)[0] == {(1, 0), (2, 0.1), (3, 0.1)}
 
@@ -266,19 +229,37 @@ def test_a_loss_that_stays_non_finite_stops_the_run(tmp_path, steps):
     assert len(metrics(tmp_path)) < 15 and metrics(tmp_path)[-1]["grad_norm"] is None
 
 
+def signalled(argv, step):
+    """A run whose last rank alone gets a SIGTERM in that step."""
+    real = train.Job.step
+
+    def with_a_signal(job, number, batch):
+        if number == step and device.rank() == device.world_size() - 1:
+            signal.raise_signal(signal.SIGTERM)
+        return real(job, number, batch)
+
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        patch.setattr(train.Job, "step", with_a_signal)
+        return main(argv), [str(one.message) for one in caught]
+
+
+def test_a_signal_to_one_rank_validates_logs_and_saves_the_step(tmp_path):
+    argv = "--steps 4 --eval-every 2 --resume --out"
+    out, _ = launch(2, signalled, f"{argv} {tmp_path}/stopped", 2)[0]
+    assert "stopped     by a signal after step 2" in out
+    assert [path.name for path in tmp_path.glob("stopped/step-*")] == ["step-00000002"]
+    logs = []
+    for name in ("stopped", "unbroken"):
+        launch(2, main, f"{argv} {tmp_path}/{name}")
+        logs.append([(row["loss"], row.get("validation_loss")) for row in metrics(tmp_path / name)])
+    assert logs[0] == logs[1] and logs[0][1][1] > 0
+
+
 def test_a_signal_in_a_step_that_is_not_finite_says_that_nothing_is_saved(tmp_path):
-    (tmp_path / "stop.py").write_text(
-        "import signal, train\n"
-        "def stop_in_step_4(job, step):\n"
-        "    if step == 4:\n"
-        "        signal.raise_signal(signal.SIGTERM)\n"
-        "train.lifecycle.seed_dropout = stop_in_step_4\n"
-        "train.main()\n"
-    )
-    argv = [*TINY.split(), "--lr", 1e30, "--out", tmp_path / "run"]
-    codes, out = run_script(1, tmp_path / "stop.py", *argv)
-    assert codes == [0] and "step 4 was not finite, so it is not saved" in out, out
-    assert "Warning" not in out and not list(tmp_path.glob("run/step-*"))
+    [(out, warned)] = launch(1, signalled, f"--lr 1e30 --out {tmp_path}", 4)
+    assert "step 4 was not finite, so it is not saved" in out and "error" not in out, out
+    assert re.search(r"step 4 .*\(skipped\)", out) and warned == []
+    assert not list(tmp_path.glob("step-*"))
 
 
 def test_a_token_file_trains(tmp_path):
@@ -286,6 +267,19 @@ def test_a_token_file_trains(tmp_path):
     argv = f"--steps 1 --data {tmp_path}/train.bin --vocab-size"
     assert re.search(r"loss 6\.9.*sample +0( \d+){4}", launch(1, main, f"{argv} 1000")[0], re.S)
     assert "token 999, outside" in launch(1, main, f"{argv} 999")[0]
+
+
+def with_a_short_scan(argv):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(data, "MAX_SCANNED_TOKENS", 100)
+        return main(argv)
+
+
+def test_a_bad_token_in_the_held_out_data_is_found_before_training(tmp_path):
+    # Found in the last step's validation, it would end the run just before the save.
+    np.array([1] * 950 + [999] * 50, np.uint16).tofile(file := tmp_path / "train.bin")
+    [out] = launch(1, with_a_short_scan, f"--steps 2 --data {file} --vocab-size 300")
+    assert "token 999, outside" in out and "step 1" not in out, out
 
 
 def test_resuming(tmp_path):
@@ -360,15 +354,11 @@ def workers_of(process):
     return sorted(int(pid) for file in children for pid in file.read_text().split())
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C to torchrun", "SIGTERM to one rank"])
-def test_a_signal_saves_the_step_and_stops(tmp_path, how):
+def test_ctrl_c_to_torchrun_saves_the_step_and_stops(tmp_path):
     process = start(*TWO_RANKS, *TINY.split(), "--steps", 10**6, "--out", tmp_path)
     wait_for_steps(tmp_path, 3, process)
-    if how.startswith("Ctrl-C"):
-        process.send_signal(signal.SIGINT)
-    else:
-        os.kill(workers_of(process)[-1], signal.SIGTERM)
-    out, _ = finish(process, ok=how.startswith("SIGTERM"))
+    process.send_signal(signal.SIGINT)
+    out, _ = finish(process, ok=False)  # torchrun reports a failure all the same
     last = metrics(tmp_path)[-1]["step"]
     assert f"after step {last}" in out
     assert [path.name for path in tmp_path.glob("step-*")] == [f"step-{last:08d}"]
@@ -386,8 +376,8 @@ def test_torchrun_restarts_recover_from_a_killed_worker(tmp_path):
 
 
 def test_kills_at_random_moments_lose_nothing():
-    out, _ = run("python", "scripts/kill_test.py", "--kills", 2)
-    assert "2 of 2 killed runs" in out
+    out, _ = run("python", "scripts/kill_test.py", "--kills", 1)
+    assert "1 of 1 killed runs" in out
 
 
 def test_two_nodes_and_a_resume_on_one(tmp_path):

@@ -2,17 +2,17 @@
 
 import copy
 import json
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import parse
 from launch import CPU, ROOT, assert_same, launch, run_script
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 import checkpoint
 import data
-import flags
 import measure
 import model_parallel
 import parallel
@@ -79,7 +79,7 @@ class Scaled(nn.Embedding):
 
 def bad_input():
     mesh = parallel.build_meshes("cpu", tp=4).tp
-    for module in (Scaled(8, 4), nn.Embedding(8, 4, max_norm=1), nn.Embedding(5, 4)):
+    for module in (Scaled(8, 4), nn.Embedding(8, 4, max_norm=1)):
         with pytest.raises(ValueError, match='so take "split" or "join"'):
             model_parallel.apply_tp(nn.Sequential(module), mesh, {"0": "vocabulary"})
     model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
@@ -98,7 +98,7 @@ def test_bad_modules_and_ids_raise():
 
 
 def build(argv):
-    return train.build_job(flags.parse(f"--dim 32 --layers 1 --seq-len 8 {argv}".split()), CPU)
+    return train.build_job(parse(f"--dim 32 --layers 1 --seq-len 8 {argv}".split()), CPU)
 
 
 def full_logits():
@@ -107,7 +107,6 @@ def full_logits():
     model_parallel.apply_tp(model, job.meshes.tp, plan, sequence_parallel=True)
     ids = torch.arange(8)[None]
     job.step(1, {"inputs": ids, "labels": ids})
-    assert not isinstance(model.head.weight, DTensor)
     return [(type(run(ids)[0]), run(ids)[0].shape) for run in (model, job.model, job.forward)]
 
 
@@ -117,7 +116,8 @@ def test_whoever_does_not_ask_for_shards_gets_all_the_logits():
 
 def validate_and_sample(argv):
     job, corpus = build(f"--sample-tokens 12 --batch-size 3 {argv}"), data.load_corpus(None, 8, 259)
-    return report.evaluate(job, corpus), report.sample(job, corpus)
+    loss = report.validate(job.config, corpus, job.model, job.batch_loss)
+    return loss, report.sample(job.config, corpus, job.model, job.forward)
 
 
 def test_validation_and_sampling_equal_one_processs():
@@ -126,20 +126,24 @@ def test_validation_and_sampling_equal_one_processs():
     assert got == [(pytest.approx(loss, rel=1e-5), text)] * 4
 
 
-def first_loss(argv):
+def first_step(argv):
     ids = torch.arange(16).view(2, 8) % 5
-    return build(f"--vocab-size 5 --kv-heads 4 {argv}").step(1, {"inputs": ids, "labels": ids})[
-        "loss"
-    ]
+    job = build(f"--vocab-size 5 --kv-heads 4 {argv}")
+    with warnings.catch_warnings(action="error"):
+        metrics = job.step(1, {"inputs": ids, "labels": ids})
+    return metrics["loss"], metrics["grad_norm"]
 
 
-def test_a_vocabulary_too_small_to_split_stays_whole():
-    assert launch(4, first_loss, "--tp 4")[0] == pytest.approx(launch(1, first_loss, "")[0])
+@pytest.mark.parametrize("argv", ["--tp 4", "--tp 4 --sequence-parallel"])
+def test_a_vocabulary_too_small_to_split_stays_whole(argv):
+    assert launch(4, first_step, argv)[0] == pytest.approx(launch(1, first_step, "")[0])
 
 
 def steps(folder, numbers, is_split):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_parallel, "_can_split", lambda *_: is_split)
+        if not is_split:  # as an earlier release had it
+            patch.setitem(TP_PLAN, "embed", "split")
+            patch.setitem(TP_PLAN, "head", "join")
         job = build("--vocab-size 67 --tp 2")
     if path := checkpoint.find_latest(folder):
         checkpoint.load(path, job.model, job.optimizer)

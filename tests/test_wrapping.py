@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ListOfExperts
+from helpers import ListOfExperts, parse
 from launch import CPU, assert_same, gradients_seen, launch, run_script
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -20,7 +20,6 @@ import flags
 import measure
 import model_parallel
 import parallel
-import refusals
 import train
 import zero
 from model import TP_PLAN, TP_PLAN_MLP, ModelConfig, Transformer
@@ -82,7 +81,7 @@ def compiled_calls(layout):
 
     torch._dynamo.register_backend(backend, name := f"counting{id(calls)}{layout}")
     argv = f"--dim 32 --layers 2 {layout} --compile".split()
-    job = train.build_job(flags.parse([*argv, "--compile-backend", name]), CPU)
+    job = train.build_job(parse([*argv, "--compile-backend", name]), CPU)
     job.forward(torch.ones(1, 8, dtype=torch.long))
     return len(calls)
 
@@ -94,7 +93,7 @@ def test_compiled_graphs_really_run_under_recompute(layout, mode):
 
 
 def matmuls(layout):
-    job = train.build_job(flags.parse(f"--dim 32 --layers 1 {layout}".split()), CPU)
+    job = train.build_job(parse(f"--dim 32 --layers 1 {layout}".split()), CPU)
     for _ in range(2):  # the first pass compiles
         with torch.profiler.profile() as trace:
             job.forward(torch.ones(1, 8, dtype=torch.long))[0].sum().backward()
@@ -198,7 +197,8 @@ def with_a_gain(where, fsdp):
         return model
 
     plain, model, meshes = make(), make(), parallel.build_meshes("cpu", tp=2)
-    model_parallel.apply_tp(model, meshes.tp, TP_PLAN | TP_PLAN_MLP, sequence_parallel=True)
+    plan = TP_PLAN | TP_PLAN_MLP | {"embed": "split", "head": "join"}
+    model_parallel.apply_tp(model, meshes.tp, plan, sequence_parallel=True)
     if fsdp:
         parallel.apply_fsdp2(model, meshes.data)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -324,7 +324,7 @@ def reductions_of_experts(layout):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FSDPModule, "set_all_reduce_hook", lambda *_: hooks.append(1))
-        job = train.build_job(flags.parse(f"--dim 32 --layers 1 --experts 4 {layout}".split()), CPU)
+        job = train.build_job(parse(f"--dim 32 --layers 1 --experts 4 {layout}".split()), CPU)
         real = getattr(dist, name)
         patch.setattr(dist, name, lambda *a, **k: (ops.append(k["op"]), real(*a, **k))[1])
         job.forward(torch.ones(1, 8, dtype=torch.long))[0].sum().backward()
@@ -340,13 +340,13 @@ def test_experts_avoid_bf16_premul_sum_and_a_second_stream():
 def test_every_group_has_the_jobs_timeout(tmp_path):
     (tmp_path / "late.py").write_text(
         "import os, time, torch, device, parallel\n"
-        "with device.process_group(torch.device('cpu'), timeout=7):\n"
+        "with device.process_group(torch.device('cpu'), timeout=4):\n"
         "    meshes = parallel.build_meshes('cpu', replicas=2, tp=2, ep=2)\n"
         "    groups = [meshes.batch_group]\n"
         "    for mesh in (meshes.data, meshes.tp, meshes.expert_data, meshes.ep):\n"
         "        groups += mesh.get_all_groups()\n"
         "    for group in groups:\n"
-        "        assert group._get_backend(torch.device('cpu')).options._timeout.seconds == 7\n"
+        "        assert group._get_backend(torch.device('cpu')).options._timeout.seconds == 4\n"
         "    while device.rank() > 0 and not os.path.exists(__file__ + '.ended'):\n"
         "        time.sleep(0.05)\n"
         "    try:\n"
@@ -355,29 +355,29 @@ def test_every_group_has_the_jobs_timeout(tmp_path):
         "        open(__file__ + '.ended', 'w').close()\n"
     )
     codes, out = run_script(4, tmp_path / "late.py")
-    assert codes[0] == 1 and "Timed out waiting 7000ms" in out and "Assertion" not in out, out
+    assert codes[0] == 1 and "Timed out waiting 4000ms" in out and "Assertion" not in out, out
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_cuda_graphs_are_refused_under_accumulation(mode):
     cuda, argv = torch.device("cuda"), f"--compile --compile-mode {mode} --micro-batch-size".split()
-    refusals.check_layout(flags.parse([*argv, "16"]), ModelConfig(), cuda)
-    refusals.check_layout(flags.parse([*argv, "8"]), ModelConfig(), CPU)
+    flags.check_layout(parse([*argv, "16"]), 1, "cuda")
+    flags.check_layout(parse([*argv, "8"]), 1, "cpu")
     with pytest.raises(ValueError, match="max-autotune-no-cudagraphs"):
-        train.build_job(flags.parse([*argv, "8"]), cuda)
+        train.build_job(parse([*argv, "8"]), cuda)
 
 
 @pytest.mark.parametrize("recompute", ["full", "reentrant"])
 def test_cuda_graphs_are_refused_under_recompute(recompute):
-    cuda, argv = torch.device("cuda"), ["--compile", "--compile-mode", "reduce-overhead"]
-    refusals.check_layout(flags.parse([*argv, "--recompute", "selective"]), ModelConfig(), cuda)
+    argv = ["--compile", "--compile-mode", "reduce-overhead"]
+    flags.check_layout(parse([*argv, "--recompute", "selective"]), 1, "cuda")
     with pytest.raises(ValueError, match="can't be recomputed"):
-        refusals.check_layout(flags.parse([*argv, "--recompute", recompute]), ModelConfig(), cuda)
+        flags.check_layout(parse([*argv, "--recompute", recompute]), 1, "cuda")
 
 
 def refusal_on_cuda(argv):
     try:
-        refusals.check_layout(flags.parse(argv.split()), ModelConfig(), torch.device("cuda"))
+        flags.check_layout(parse(argv.split()), device.world_size(), "cuda")
     except ValueError as error:
         return str(error)
 

@@ -93,7 +93,7 @@ def cases(name: str, cost: Any) -> list[tuple[tuple[Any, ...], Any]]:
         return cost.estimate(model, cost.Layout(**{"dtype": "float32"} | layout), cluster)
 
     def fewest_ranks(parameters: int, device_bytes: float, stage: int) -> int | None:
-        sizes = (sum(cost._model_state(parameters, n, stage).values()) for n in range(1, 10_000))
+        sizes = (sum(cost.model_state(parameters, n, stage).values()) for n in range(1, 10_000))
         return next((n for n, size in enumerate(sizes, start=1) if size <= device_bytes), None)
 
     def most_ranks(tokens: int, flops: float, bandwidth: float) -> int:

@@ -23,7 +23,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import problems
+from exercises import problems
 
 CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
 PATIENCE = 12  # seconds that a rank waits for the others in a collective
@@ -33,6 +33,7 @@ CHECKS = (
 )
 # What torch's C++ code prints, and a line that repeats an earlier one.
 NOISE = r"\[Gloo\]|(\[rank\d+\]:)?\[[WE]\d|Exception raised|frame #|<omitting|FAILED, as a claim"
+EXPLAINED = "DIFFERENT from|BUT EXPECTED|usually means"  # how a lesson says why it has failed
 CAUSES = {  # of a claim that has failed. The first that fits counts.
     "no such call|calls of": "this exercise doesn't allow that collective, or not in that group",
     "other tensors": "something still refers to a tensor that is no longer needed, or to a view",
@@ -52,6 +53,7 @@ CAUSES = {  # of a claim that has failed. The first that fits counts.
 def mark_lesson(path: Path, solution: str, ranks: int) -> list[str]:
     """Returns what is wrong with the file, which is nothing if it is right."""
     output, faults, lines = _run(path, _as_lesson, ranks)
+    faults += re.findall(r".*DIFFERENT from one process(?s:.*)", "\n".join(output))
     faults += [_with_cause(line) for line in output if "BUT EXPECTED" in line][:3]
     faults += [line for line in output if re.search("usually means|can't run on N", line)]
     if not lines and faults:  # it stopped before its first check, or can't be parsed
@@ -120,7 +122,7 @@ def _run(path: Path, body: Callable, ranks: int) -> tuple[list[str], list[str], 
         lines = set(map(int, read("lines 0").split()))
     for line in output:
         print(line)
-    if any(codes) and not faults and not re.search("BUT EXPECTED|usually means", "".join(output)):
+    if any(codes) and not faults and not re.search(EXPLAINED, "".join(output)):
         faults = [f"A rank ended early, with the exit status {next(filter(None, codes))}."]
     return output, faults, lines
 
@@ -225,20 +227,12 @@ def _as_lesson(path: Path, progress: Callable[[], None], report: Callable[[str],
 
         return call
 
-    def check(
-        what: str, got: Sequence[Any], expected: Sequence[Any], rounding: float = 1e-5
-    ) -> None:
-        if fault := _diagnose(got, expected, rounding):
-            report(f"{what}: DIFFERENT from one process. {fault}")
-        strict_check(what, got, expected, rounding)
-
     def expect(what: str, *claim: Any) -> None:
         """An answer may hold or send less than the lesson, but not reduce in fewer bits."""
         may_be_less = what.startswith("bytes") and "reduce-scatter" not in what
         (meters.expect_at_most if may_be_less else strict_expect)(what, *claim)
 
-    strict_check, strict_expect = common.check, meters.expect
-    vars(common).update(check=check)
+    strict_expect = meters.expect
     vars(meters).update(expect=expect)
     for name in ("gather", "say", "finish"):  # every check calls one of these
         vars(common)[name] = noting_progress(vars(common)[name])
@@ -249,52 +243,8 @@ def _as_lesson(path: Path, progress: Callable[[], None], report: Callable[[str],
     runpy.run_path(str(path), run_name="__main__")
 
 
-def _diagnose(got: Sequence[Any], expected: Sequence[Any], rounding: float) -> str | None:
-    """What this rank's gradients look like beside the right ones, if they differ."""
-    import torch.distributed as dist
-
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    pairs = [(a.double(), b.double()) for a, b in zip(got, expected, strict=True)]
-    for number, (a, b) in enumerate(pairs, start=1):
-        if a.shape != b.shape:
-            return f"On rank {rank}, tensor {number} has the shape {[*a.shape]}, not {[*b.shape]}."
-    errors = [((a - b).norm() / b.norm().clamp(min=1e-8)).item() for a, b in pairs]
-    wrong = [index for index, error in enumerate(errors) if not error <= rounding]
-    if not wrong:
-        return None
-
-    def some(tensor: Any) -> str:
-        return "  ".join(f"{value:10.3e}" for value in tensor.flatten()[:4].tolist())
-
-    a, b = pairs[wrong[0]]
-    facts = f"On rank {rank}, {len(wrong)} of {len(pairs)} tensors are wrong. The first starts:"
-    facts += f"\n    expected  {some(b)}\n    got       {some(a)}"
-    factor = ((a * b).sum() / (b * b).sum()).item()
-    scaled = [pairs[index] for index in wrong]
-    if not all(a.isfinite().all() for a, _ in scaled):
-        why = "Likely cause of the NaN or inf: an overflow, 0 / 0, or memory that was never filled."
-    elif not any(a.any() for a, _ in scaled):
-        why = "Likely cause: nothing has set `.grad` on the tensors that are compared."
-    elif abs(factor - 1) > 0.1 and all(
-        (a - factor * b).norm() < 0.05 * a.norm() for a, b in scaled
-    ):
-        why = f"Each of those is {_times(factor)}, and there are {ranks} ranks. Likely cause: "
-        why += "a sum where a mean belongs." if factor > 1 else "it is divided once too often."
-    elif len(wrong) < len(pairs) and wrong == list(range(len(wrong))):
-        why = "The last ones are right. Likely cause: the gradient that a block passes back."
-    else:
-        why = "They are not off by a constant factor."
-    return f"{facts}\n{why}"
-
-
-def _times(factor: float) -> str:
-    if factor < 0:
-        return f"{factor:.1f} times the right one"
-    return f"{factor:.1f} times too large" if factor > 1 else f"{1 / factor:.1f} times too small"
-
-
 def _as_formula(path: Path, progress: Callable[[], None], report: Callable[[str], None]) -> None:
-    sys.path.append(str(Path(__file__).resolve().parent.parent))
+    sys.path.append(str(Path(__file__).resolve().parents[2]))
     import cost
 
     cases, name = problems.cases(path.stem, cost), path.stem
@@ -315,7 +265,7 @@ def _as_formula(path: Path, progress: Callable[[], None], report: Callable[[str]
     if wrong and all(isinstance(one, int | float) and one for case in wrong for one in case[1:]):
         factors = [got / expected for _, expected, got in wrong]
         if len(wrong) > 1 and all(math.isclose(one, factors[0], rel_tol=0.02) for one in factors):
-            rows.append(f"Each wrong answer is {_times(factors[0])}, so look for a constant.")
+            rows.append(f"Each is {factors[0]:.3g} times the right one, so look for a constant.")
     if wrong:
         report("\n".join(rows))
 

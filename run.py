@@ -1,0 +1,395 @@
+"""How a run of train.py starts, resumes, saves and stops. None of this is a parallel technique.
+
+One rule holds throughout: all ranks must take the same decision in the same step. A rank that saved
+or stopped by itself would leave the others waiting in a collective.
+"""
+
+import json
+import math
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException as CompileError  # has no public name
+
+if TYPE_CHECKING or not __package__:  # run from a checkout
+    import accumulate, checkpoint, data, device, flags
+    from model import ModelConfig
+    from report import METRICS, say
+else:  # installed
+    from . import accumulate, checkpoint, data, device, flags
+    from .model import ModelConfig
+    from .report import METRICS, say
+
+PATIENCE = 10  # the run ends after this many steps in a row with a loss or gradient of NaN or inf
+
+# Starting
+
+
+@contextmanager
+def start(argv: Sequence[str] | None) -> Iterator[tuple[flags.Config, data.Corpus, torch.device]]:
+    """Reads the flags and the data, connects the ranks, and checks that the run can write."""
+    with ExitStack() as until_the_end:
+        with checking_input():
+            given = flags.parse_given(argv)
+            config = flags.Config(**_with_saved_flags(given) if "resume" in given else given)
+            corpus = read_data(config)
+            where = device.pick_device(config.device)
+            until_the_end.enter_context(connect(config, where))
+        if len(set(device.gather(corpus.fingerprint))) > 1:
+            say(f"warning     the ranks have read different data from {corpus.name}")
+        if config.out:
+            until_the_end.enter_context(claim(config.out))
+        if config.export:
+            path = config.export
+            checkpoint.on_main(f"cannot export {path}", lambda: _check_export(path, config.out))
+        yield config, corpus, where
+
+
+def read_data(config: flags.Config) -> data.Corpus:
+    """Leaves out what this run, or the one that it resumes, has written into the data's folder."""
+    flags.check_data(config.data, config.out)
+    own = [Path(path) for path in (config.out, config.export, config.resume) if path]
+    if config.resume and Path(config.resume, "..", METRICS).exists():  # a checkpoint's own run
+        own.append(Path(config.resume, ".."))
+    return data.load_corpus(config.data, config.seq_len, config.vocab_size, skip=own)
+
+
+def read_weights(path: str) -> dict[str, Tensor]:
+    """Exported weights, memory-mapped, so that a rank reads only what it needs."""
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or "it is not a file that --export wrote"
+        raise ValueError(f"cannot start from {path}: {cause}") from None
+
+
+@contextmanager
+def connect(config: flags.Config, where: torch.device) -> Iterator[None]:
+    group = device.process_group(
+        where, backend=config.backend, init_method=config.init_method, timeout=config.timeout
+    )
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(group)
+            device.all_reduce(torch.zeros((), device=where))  # can the backend carry our tensors?
+        except (RuntimeError, ValueError, AssertionError, OSError) as error:
+            raise ValueError(
+                f"the ranks cannot connect ({_first_line(error)}), "
+                "so check --init-method, --backend and --timeout"
+            ) from None
+        yield
+
+
+@contextmanager
+def claim(folder: str | Path) -> Iterator[None]:
+    """Makes `folder`, checks that all ranks share it, and keeps other runs out until the end."""
+    checkpoint.check_writable(folder)
+    context = f"cannot write to {folder}"
+    name = checkpoint.on_main(context, lambda: tempfile.mkdtemp(prefix=".probe-", dir=folder))
+    probe = Path(folder, Path(name).name)
+    deadline = time.monotonic() + 3  # a network file system may lag
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    is_seen = device.gather(probe.exists())
+    checkpoint.on_main(context, probe.rmdir)
+    if not all(is_seen):
+        rank = is_seen.index(False)
+        raise Refusal(f"rank {rank} has another {folder}, so use a file system that they all share")
+
+    with open(
+        Path(folder, ".lock"), "a"
+    ) as file:  # the lock ends with the process, however it ends
+        checkpoint.on_main(context, lambda: _lock(file))
+        yield
+
+
+def _lock(file: Any) -> None:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ValueError("another run is using it, so wait for that or choose another") from None
+    except OSError as error:
+        say(f"warning     cannot lock {file.name} ({error.strerror}) against a second run")
+
+
+def _check_export(path: str, out: str | None) -> None:
+    """Fails now if the export couldn't be written, or would replace anything but weights."""
+    file = Path(path)
+    if file.is_dir() or os.path.basename(path) in ("", ".", ".."):
+        raise ValueError("it is a folder, so name a file in it")
+    if out and file.resolve() == Path(out, METRICS).resolve():
+        raise ValueError("it is the run's log, so choose another name")
+    if file.exists() and not (file.is_file() and _is_empty_or_weights(path)):
+        raise ValueError("it exists and holds no earlier weights, so choose another name")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".probe-", dir=file.parent) as scratch:
+        final = Path(scratch, file.name)
+        checkpoint.hidden(final).touch()
+        checkpoint.hidden(final).replace(final)
+
+
+def _is_empty_or_weights(path: str) -> bool:
+    try:
+        dtypes = [tensor.dtype for tensor in read_weights(path).values()]
+        return any(dtype.is_floating_point for dtype in dtypes)
+    except (ValueError, AttributeError):  # it is anything else
+        return os.path.getsize(path) == 0
+
+
+# Resuming and saving
+#
+# checkpoint.py restores the weights and the optimizer. The step fixes all the rest: the next batch,
+# the learning rate and the dropout masks.
+
+
+@dataclass
+class Saver:
+    """Saves and loads the state that it is given: the model, the optimizer and the loss scale."""
+
+    config: flags.Config
+    settings: dict[str, Any]  # from `settings_of`
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    loss_scale: accumulate.LossScale | None
+    failures: int = 0  # how many steps in a row have not been finite
+
+    def load(self, path: Path) -> int:
+        """Loads a checkpoint, and returns its step."""
+        config, must_match = self.config, asdict(self.config.shape)
+        del must_match["seq_len"], must_match["dropout"]  # no weight depends on these
+        loaded = checkpoint.load(path, self.model, self.optimizer, require=must_match)
+        if loaded.step > config.steps:
+            raise Refusal(
+                f"{path} is past --steps {config.steps}, so ask for {loaded.step} or more"
+            )
+        if self.loss_scale and loaded.extra:
+            vars(self.loss_scale).update(loaded.extra.get("loss_scale") or {})
+        say(f"resumed     {path}")
+        if loaded.step == config.steps and (config.prompt or not config.eval_batches):
+            return loaded.step  # it will only sample or export, so the settings don't matter
+
+        # Where today's flags differ from the checkpoint's, the flags win, and we warn.
+        decayed = self.optimizer.param_groups[0]
+        decayed["weight_decay"] = config.weight_decay
+        watched = "data batch_size seq_len seed steps lr warmup weight_decay clip dropout balance"
+        before, now = self.settings | loaded.settings, self.settings
+        changed = [name for name in [*watched.split(), "dtype"] if before[name] != now[name]]
+        for name in changed:
+            say(f"warning     {name.replace('_', ' ')} was {before[name]} and is now {now[name]}")
+        if {"steps", "lr", "warmup"} & set(changed) and loaded.step < config.steps:
+            rate = config.learning_rate(loaded.step + 1)
+            say(f"warning     the learning rate was {decayed['lr']:.1e} and is now {rate:.1e}")
+        return loaded.step
+
+    def after_step(self, metrics: Mapping[str, Any], stopping: bool) -> None:
+        """Saves the step if that is due and the step was finite. Ends a run that has blown up."""
+        config, step = self.config, metrics["step"]
+        # In fp16, a skipped step is normal for as long as the loss scale can still come down.
+        can_rescale = self.loss_scale is not None and self.loss_scale.value >= 1
+        is_finite = math.isfinite(metrics["loss"]) and (can_rescale or not metrics["skipped"])
+        self.failures = 0 if is_finite else self.failures + 1
+        if self.failures >= PATIENCE or (self.failures and step == config.steps):
+            raise Refusal(
+                f"the loss or its gradient has been non-finite since step "
+                f"{step - self.failures + 1}, so lower --lr or use a wider --dtype"
+            )
+        if config.out and is_finite and (stopping or config.is_due(step, config.save_every)):
+            path = checkpoint.save(
+                config.out,
+                step,
+                self.model,
+                self.optimizer,
+                config.keep,
+                sharded=config.save_form == "sharded",
+                settings=self.settings,
+                extra={"loss_scale": asdict(self.loss_scale) if self.loss_scale else None},
+            )
+            say(f"saved       {path}")
+        if stopping:
+            say(f"stopped     by a signal after step {step}")
+            if config.out and not is_finite:
+                say(f"warning     step {step} was not finite, so it is not saved")
+            if config.export:
+                say(f"warning     the run is not finished, so {config.export} is not written")
+
+
+def seed_dropout(config: flags.Config, step: int, batch_group: dist.ProcessGroup) -> None:
+    """Seeds from the step, so that a checkpoint needs no generator state."""
+    # Tensor-parallel ranks have the same tokens and must drop the same features, so they share a
+    # seed. Under sequence parallelism, each of them has its own tokens again.
+    stream = device.rank() if config.sequence_parallel else batch_group.rank()
+    torch.manual_seed(zlib.crc32(f"{config.seed} {step} {stream}".encode()))
+
+
+def settings_of(config: flags.Config, corpus: data.Corpus, dtype: torch.dtype) -> dict[str, Any]:
+    """What each checkpoint records, so that a resume can take its flags and notice a change."""
+    settings = asdict(config) | asdict(config.shape)
+    settings |= {"ranks": device.world_size(), "data": corpus.fingerprint, "dtype": str(dtype)}
+    return settings | {"data_path": os.path.abspath(config.data) if config.data else None}
+
+
+def find_start(resume: str | None, out: str | None) -> Path | None:
+    """The checkpoint to resume, if any. Refuses to mix this run's checkpoints with another's."""
+    if resume == "" and out:  # --resume with no value
+        latest = checkpoint.find_latest(out, report=say)
+        if latest is None:
+            say(f"starting    afresh, as {out} has no checkpoint")
+        return latest
+    path = Path(resume) if resume else None
+    if path and path.is_file():
+        raise Refusal(f"{path} is a file, so name a checkpoint's folder, or use --init-from")
+    if path and checkpoint.list_checkpoints(path):  # a run's folder
+        path = checkpoint.find_latest(path, report=say)
+    if not out:
+        return path
+
+    present = [found.resolve() for found in checkpoint.list_checkpoints(out)]  # newest first
+    resumes_from_out = path is not None and path.resolve().parent == Path(out).resolve()
+    if present and not resumes_from_out:
+        raise Refusal(f"{out} has checkpoints, so use a bare --resume or another --out")
+    if path and path.resolve() in present[1:]:
+        say(f"warning     a bare --resume will prefer {present[0].name} until this run passes it")
+    return path
+
+
+def _with_saved_flags(given: dict[str, Any]) -> dict[str, Any]:
+    """Under --resume, the checkpoint supplies the defaults for the model's shape and the data."""
+    manifest = _newest_manifest(given["resume"] or given.get("out"))
+    if manifest is None:  # `find_start` will say why
+        return given
+    saved, step = manifest["settings"], manifest["step"]
+    given = given | {"init_from": None}  # the checkpoint's weights would replace those
+    shape = [one.name for one in fields(ModelConfig) if one.name != "dropout"]
+    defaults = {name: saved[name] for name in shape if name in saved}
+
+    # A prompt asks for a sample. A run with an --out first goes on to its saved end.
+    if "prompt" in given:
+        defaults["steps"] = saved.get("steps", step) if "out" in given else step
+    is_finished = (defaults | given).get("steps", flags.Config.steps) == step
+    if is_finished and "prompt" in given and "eval_every" not in given:
+        defaults["eval_batches"] = 0
+    if "data" in given:
+        return defaults | given
+
+    # The data, so that a forgotten --data can't train the model on the built-in text. The first
+    # checkpoints of format 1 have no "data_path".
+    source, vocab_size = saved.get("data_path"), saved.get("vocab_size", 256)
+    has_moved = source and not Path(source).exists()
+    is_unknown = "data_path" not in saved and vocab_size != 256 and "vocab_size" not in given
+    # With no step left, the built-in text can stand in, but not to validate or to read token ids.
+    can_stand_in = vocab_size == 256 or (vocab_size > 256 and "prompt" not in given)
+    if (has_moved or is_unknown) and is_finished and can_stand_in:
+        if "eval_every" not in given:
+            defaults["eval_batches"] = 0
+        if vocab_size != 256:
+            defaults["sample_tokens"] = 0
+    elif source:
+        defaults["data"] = source
+    elif is_unknown:
+        raise ValueError("the checkpoint's vocabulary is not the 256 bytes, so give its --data")
+    return defaults | given
+
+
+def _newest_manifest(folder: str | None) -> dict[str, Any] | None:
+    """Of a checkpoint, or of a run's newest."""
+    if folder:
+        for path in [*checkpoint.list_checkpoints(folder), Path(folder)]:
+            with suppress(checkpoint.CheckpointError):
+                return checkpoint.read_manifest(path)
+    return None
+
+
+# Stopping on a signal
+
+
+@contextmanager
+def stop_signals(where: torch.device) -> Iterator[Callable[[], bool]]:
+    """Puts off requests to stop. Gives a function that tells whether any rank has had one.
+
+    They are SIGTERM, Ctrl-C, SIGUSR1 (Slurm's usual warning) and SIGHUP (the terminal has closed).
+    A signal may reach only one rank, or each rank in a different step, so that function is a vote.
+    """
+    received: list[int] = []
+    kinds = [signal.SIGTERM, signal.SIGINT]
+    if sys.platform != "win32":
+        kinds.append(signal.SIGUSR1)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks the run to go on
+            kinds.append(signal.SIGHUP)
+    before = [signal.signal(kind, lambda number, _: received.append(number)) for kind in kinds]
+    try:
+        yield lambda: bool(device.all_reduce(torch.full((), len(received), device=where)))
+    finally:
+        for kind, handler in zip(kinds, before, strict=True):
+            signal.signal(kind, handler)
+
+
+# Stopping on an error: one sentence with the cause and the fix. Only a bug gets a traceback.
+
+
+class Refusal(Exception):
+    """Ends the run with one sentence."""
+
+
+@contextmanager
+def checking_input() -> Iterator[None]:
+    """Goes around the set-up, where a ValueError means bad input. In the loop, it means a bug."""
+    try:
+        yield
+    except ValueError as error:
+        raise Refusal(error) from None
+
+
+@contextmanager
+def error_exits() -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, OSError, data.DataError, checkpoint.CheckpointError) as error:
+        refuse(error)
+    except CompileError as error:
+        refuse(f"torch.compile failed ({_first_line(error)}), so drop --compile")
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for most of these, so we go by their words.
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", text):
+            refuse(f"a rank ran out of memory, {flags.LESS_MEMORY}")
+        if re.search("timed out|wait timeout", text):
+            refuse("a collective timed out, so look for a rank that is stuck, or raise --timeout")
+        if re.search("connection (closed|reset) by peer", text):
+            refuse("another rank has ended, so look for its error, or for a lack of memory")
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def refuse(message: object) -> NoReturn:
+    # torchrun follows our message with a traceback of its own, and ends with what is in this file.
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": str(message), "timestamp": int(time.time())}
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"message": {"message": "", "extraInfo": details}}))
+    # Usually all ranks have the same error, and it should be printed once. So the others wait, and
+    # torchrun ends them as soon as rank 0 has exited.
+    if int(os.environ.get("LOCAL_RANK", 0)) != 0:
+        time.sleep(5)
+    sys.exit(f"error: {message}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
