@@ -222,6 +222,15 @@ def test_validation_and_sample_do_not_depend_on_the_layout():
         assert launch(4, main, f"{argv} {layout}")[0].partition("validation")[2] == expected != ""
 
 
+def test_the_balance_loss_counts_in_training_and_not_in_validation(tmp_path):
+    for balance in ("0", "1"):
+        argv = f"--steps 1 --lr 0 --experts 2 --balance {balance} --out {tmp_path / balance}"
+        launch(1, main, argv)
+    [without], [with_it] = metrics(tmp_path / "0"), metrics(tmp_path / "1")
+    assert with_it["loss"] == pytest.approx(without["loss"] + 1)  # both experts get every token
+    assert with_it["validation_loss"] == without["validation_loss"]
+
+
 @pytest.mark.parametrize("steps", [5, 50])
 def test_a_loss_that_stays_non_finite_stops_the_run(tmp_path, steps):
     for out in launch(2, main, f"--lr 1e30 --steps {steps} --out {tmp_path}"):
