@@ -197,7 +197,7 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
     else:  # ZeRO stages 1 and 2, where the optimizer has the hooks, or one plain process
         with ExitStack() as stack:
             for one in _as_list(optimizer):
-                if hasattr(one, "no_sync"):
+                if _is_zero(one):
                     stack.enter_context(one.no_sync())
             yield
 
@@ -246,35 +246,25 @@ def clip_gradients(
         raise ValueError(f"max_norm must be above 0, not {max_norm}; math.inf turns clipping off")
     optimizers = _as_list(optimizer)
     _check_optimizers(model, optimizers, scale)
-    if scale != 1:
-        _divide_gradients(model, optimizers, scale)
-    norm = math.hypot(*_norms_of_parts(model, optimizers))
-    if math.isfinite(norm) and norm > max_norm:
-        _divide_gradients(model, optimizers, (norm + 1e-6) / max_norm)
-    return norm
+    parameters = list(dict.fromkeys([*model.parameters(), *_parameters_of(optimizers)]))
+    if any(
+        map(_is_zero, optimizers)
+    ):  # a plain gradient is outside ZeRO, and differs between ranks
+        parameters = [one for one in parameters if isinstance(one.grad, DTensor)]
+    gradients = [_local(one.grad) for one in parameters if one.grad is not None]
+    if gradients and scale != 1:
+        torch._foreach_div_(gradients, scale)
 
-
-def _divide_gradients(model: nn.Module, optimizers: list[Any], divisor: float) -> None:
-    zeros, others = _zero_and_the_rest(model, optimizers)
-    for one in zeros:
-        one.unscale_(divisor)
-    for parameter in others:
-        if parameter.grad is not None:
-            _local(parameter.grad).div_(divisor)
-
-
-def _norms_of_parts(model: nn.Module, optimizers: list[Any]) -> list[float]:
-    """ZeRO stages 1 and 2 and FSDP1 measure their own gradients, and we measure the rest."""
-    zeros, others = _zero_and_the_rest(model, optimizers)
-    fsdp1s = _outermost_fsdp1(model)
-    norms = [float(one.clip_grad_norm_(math.inf)) for one in zeros + fsdp1s]
+    fsdp1s = _outermost_fsdp1(model)  # only FSDP1 can measure its own shards
+    norms = [float(one.clip_grad_norm_(math.inf)) for one in fsdp1s]
     measured = {parameter for module in fsdp1s for parameter in module.parameters()}
-    rest = [one for one in others if one not in measured]
-    if zeros:  # nothing averages a gradient that is outside ZeRO, so the ranks would disagree
-        rest = [one for one in rest if _is_under_zero(one)]
-    if rest:
+    if rest := [one for one in parameters if one not in measured]:
         norms.append(_global_norm(rest, _expert_groups(model)))
-    return norms
+    norm = math.hypot(*norms)
+
+    if gradients and max_norm < norm < math.inf:
+        torch._foreach_div_(gradients, (norm + 1e-6) / max_norm)
+    return norm
 
 
 def _global_norm(parameters: list[Tensor], expert_groups: dict[Tensor, dist.ProcessGroup]) -> float:
@@ -478,9 +468,7 @@ def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, s
         if hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
             wrapped.update(module.parameters())
     return {
-        one: name
-        for one, name in names.items()
-        if type(one.grad) is Tensor and one not in wrapped and not _is_under_zero(one)
+        one: name for one, name in names.items() if type(one.grad) is Tensor and one not in wrapped
     }
 
 
@@ -508,7 +496,7 @@ def _masked(labels: Tensor, ignore_index: int) -> Tensor:
 
 
 def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> None:
-    is_zero = {hasattr(one, "clip_grad_norm_") for one in optimizers}
+    is_zero = set(map(_is_zero, optimizers))
     if len(is_zero) > 1:
         raise ValueError(
             "a ZeroOptimizer averages only its own gradients, so use one for every optimizer, or "
@@ -517,7 +505,11 @@ def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> 
     in_model: set[Tensor] = set(model.parameters())
     in_optimizers = set(_parameters_of(optimizers))
     if True in is_zero:
-        beyond = [one for one in in_model - in_optimizers if _is_under_zero(one)]
+        if any(type(one.grad) is Tensor for one in in_optimizers):
+            raise ValueError(
+                "the gradients are not reduced yet, so take the last backward out of no_sync"
+            )
+        beyond = [one for one in in_model - in_optimizers if isinstance(one.grad, DTensor)]
     else:
         beyond = list(in_optimizers - in_model)
     # The caller may unscale these in a second call. And only FSDP1 can measure its own shards.
@@ -548,22 +540,14 @@ def _expert_groups(model: nn.Module) -> dict[Tensor, dist.ProcessGroup]:
     return groups
 
 
-def _zero_and_the_rest(model: nn.Module, optimizers: list[Any]) -> tuple[list[Any], list[Tensor]]:
-    """The optimizers of ZeRO stages 1 and 2, and each parameter that none of those has."""
-    zeros = [one for one in optimizers if hasattr(one, "clip_grad_norm_")]
-    taken = set(_parameters_of(zeros))
-    everything = dict.fromkeys([*model.parameters(), *_parameters_of(optimizers)])
-    return zeros, [one for one in everything if one not in taken]
-
-
 def _outermost_fsdp1(module: nn.Module) -> list[Any]:
     if hasattr(module, "clip_grad_norm_"):
         return [module]
     return [found for child in module.children() for found in _outermost_fsdp1(child)]
 
 
-def _is_under_zero(parameter: Tensor) -> bool:
-    return bool(getattr(parameter, "zero_owners", None))  # zero.py lists its optimizers there
+def _is_zero(optimizer: Any) -> bool:
+    return hasattr(optimizer, "no_sync")  # ZeRO stages 1 and 2, whose hooks are the optimizer's
 
 
 def _as_list(optimizer: Any) -> list[Any]:

@@ -93,8 +93,6 @@ def measure_layout(job: train.Job) -> Report:
     )
 
     def written_so_far() -> int | None:
-        if config.strategy in ("zero1", "zero2"):
-            job.model.state_dict()  # waits for the all-gather that the last step left in flight
         device.barrier()
         return measure.bytes_written()
 

@@ -140,7 +140,9 @@ class Config:
     )
     limit_all_gathers: bool = flag(True, "keep the CPU from running far ahead", only=FSDP1)
     use_orig_params: bool = flag(True, "optimize the model's own parameters", only=FSDP1)
-    reshard_after_forward: bool = flag(True, "free full weights until backward", only=FSDP2)
+    reshard_after_forward: bool = flag(
+        True, "free full weights until backward", only=("zero3", "fsdp2")
+    )
     forward_prefetch: int = flag(
         0, "blocks to all-gather ahead; 0 is FSDP2's own way", least=0, only=FSDP2
     )

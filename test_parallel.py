@@ -92,6 +92,7 @@ def test_every_strategy(ranks, strategy):
         (3, "--strategy zero1 --grad-sync every"),
         (3, "--strategy zero2 --grad-sync last"),
         (3, "--strategy zero3 --grad-sync last"),
+        (2, "--strategy zero3 --no-reshard-after-forward --recompute full"),
         (3, "--strategy fsdp1 --grad-sync last --fsdp1-prefetch post"),
         (3, "--strategy fsdp1 --fsdp1-sharding shard_grad_op --no-limit-all-gathers"),
         (2, "--strategy fsdp1 --fsdp1-sharding no_shard --fsdp1-prefetch none"),
@@ -231,6 +232,7 @@ def test_collectives_in_each_sync_mode():
         "--strategy zero2": (1, 3, 0, 0),
         "--strategy zero3": (12, 9, 0, 0),  # its last block is gathered once too
         "--strategy zero3 --grad-sync last": (12, 3, 0, 0),
+        "--strategy zero3 --no-reshard-after-forward": (9, 9, 0, 0),
         "--strategy fsdp1 --replicas 2": (15, 9, 9, 0),
         "--strategy fsdp1 --replicas 2 --grad-sync last": (15, 3, 3, 0),
         "--replicas 2 --grad-sync every": (15, 9, 9, 0),

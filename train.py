@@ -188,8 +188,13 @@ def apply_strategy(
                 model, find_unused=config.find_unused, sync_buffers=config.sync_buffers
             )
         case "zero3":
-            blocks = parallel.find_blocks(model)
-            zero.apply_zero3(model, blocks, device_type=meshes.data.device_type, dtype=dtype)
+            zero.apply_zero3(
+                model,
+                parallel.find_blocks(model),
+                device_type=meshes.data.device_type,
+                dtype=dtype,
+                reshard_after_forward=config.reshard_after_forward,
+            )
             materialize(model)
         case "fsdp2":  # with replicas in the mesh, this is HSDP
             shard_with_fsdp2(config, model, meshes, dtype)
@@ -251,9 +256,7 @@ def build_optimizer(
         groups.append({"params": norms, "weight_decay": 0.0})
     if config.strategy in ("zero1", "zero2"):
         stage = 1 if config.strategy == "zero1" else 2
-        optimizer = zero.ZeroOptimizer(groups, kind, stage, lr=config.lr, **settings)
-        optimizer.overlap_all_gather(model)
-        return optimizer
+        return zero.ZeroOptimizer(groups, kind, stage, model=model, lr=config.lr, **settings)
     return kind(groups, lr=config.lr, **settings)
 
 

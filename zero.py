@@ -4,25 +4,14 @@ DDP keeps 16 bytes per parameter on every rank: the weight, its gradient and Ada
 But an all-reduce is a reduce-scatter followed by an all-gather. Shard each weight by rows, put the
 update between those two halves, and a rank needs state for its own shard only (arXiv:1910.02054).
 
-                                              bytes held    sent in a step, in model sizes
-    stage 1   shards the optimizer's state    8 + 8/N       2 (N-1)/N like DDP, with `no_sync`
-    stage 2   and the gradients               4 + 12/N      the same, if it has one micro-batch
-    stage 3   and the weights                 16/N          3 (N-1)/N, for each micro-batch
+              shards                  bytes held    reduce-scatters    all-gathers
+    stage 1   the optimizer's state   8 + 8/N       in backward        after the update
+    stage 2   and the gradients       4 + 12/N      in backward        after the update
+    stage 3   and the weights         16/N          in backward        in forward and in backward
 
 In every stage, backward leaves the mean gradient in `.grad`, as a DTensor: this rank's shard,
 labelled with the full shape. So an ordinary loop works, with torch's own clipping and GradScaler.
 To read a gradient yourself, use `.full_tensor()`: even `.grad.norm().item()` sees just one shard.
-
-Lessons 4 to 6 have the idea in a few lines each. To find it here, read `ZeroOptimizer.step` and
-`_Reducer.send_next` for stages 1 and 2, and the docstring of `_Schedule` for stage 3. You can stop
-there. The rest of the file is what a real training loop needs:
-
-    buckets            many tensors share one collective      `_Reducer`, `_Unit`, `_Collectives`
-    overlap            collectives run while we compute       `_Reducer`, `_Arriving`, `_Schedule`
-    uneven rows        the last shards are short or empty     `_Sharding`
-    unused parameters  even on some ranks only                `_Reducer`, `_Replay`
-    state dicts        in torch's own form, as DTensors       `ZeroOptimizer.state_dict`
-
 All ranks must run equally many backwards and, in stage 3, call the same blocks in the same order.
 
     import time
@@ -31,7 +20,7 @@ All ranks must run equally many backwards and, in stage 3, call the same blocks 
 
     torch.distributed.init_process_group("gloo")
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
-    optimizer = ZeroOptimizer(model.parameters(), torch.optim.AdamW, stage=2, lr=1e-3)
+    optimizer = ZeroOptimizer(model, torch.optim.AdamW, stage=2, lr=1e-3)
     # Or stage 3: apply_zero3(model, blocks=list(model)), and then a plain AdamW.
     for _ in range(3):
         optimizer.zero_grad()
@@ -44,14 +33,13 @@ All ranks must run equally many backwards and, in stage 3, call the same blocks 
 
 import functools
 import math
-import warnings
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from threading import current_thread, main_thread
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -59,433 +47,101 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only  # no public name
 
 __all__ = ["ZeroOptimizer", "apply_zero3"]
 
-# Stages 1 and 2
+# Stages 1 and 2. A bucket is several weights that share one collective. Starting a collective gives
+# a function that waits for it and unpacks its result, so we can compute in between.
 
 
 class ZeroOptimizer(Optimizer):
     """An `optimizer_class` with sharded state, for a model that is not wrapped in DDP.
 
-    Little separates the two stages. Both reduce-scatter during every backward, as lesson 5 does.
-    Stage 2 then frees each full gradient, and stage 1 keeps holding it, as in the paper.
-
-    To send just once in a step, as lesson 4 does, run all but the last micro-batch under `no_sync`.
-    The gradients then add up in full. That is free in stage 1, which holds as much anyway. Stage 2
-    would lose its saving.
-
-    `optimizer_class` must treat each element alone, as SGD and Adam do. LBFGS, Muon, LAMB and
-    Adafactor look across rows, and are refused. All ranks start from rank 0's parameters. An
-    optimizer never sees the model's buffers, so keeping those equal is up to you.
+    `params` is the model, and all ranks then start from rank 0's parameters and buffers. Or it is
+    parameters, or groups of them, and then you give the `model` too, for the sake of its buffers.
+    `optimizer_class` must treat each element alone, as SGD and Adam do, and Muon and LAMB don't.
     """
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: nn.Module | Iterable[Any],
         optimizer_class: Callable[..., Optimizer],
         stage: int = 1,
         *,
+        model: nn.Module | None = None,
         group: dist.ProcessGroup | None = None,
-        bucket_bytes: int = 2**22,
+        bucket_bytes: int | None = None,
         **defaults: Any,
     ) -> None:
-        if stage not in (1, 2):
-            raise ValueError(f"stage must be 1 or 2, not {stage}; for stage 3, use apply_zero3")
-        self.stage = stage
-        self._sharding = _Sharding(group)
-        self._collectives = _Collectives(self._sharding)
-        self._reducer = _Reducer(self._collectives, stage, bucket_bytes)
-        self._background: _Collectives | None = None  # see `overlap_all_gather`
+        if isinstance(params, nn.Module):
+            model, params = params, params.parameters()
+        self._make_inner = functools.partial(optimizer_class, **defaults)
+        self._reducer = _Reducer(group, stage, bucket_bytes)  # it hooks into backward
         super().__init__(params, {})
-        self._elementwise = _ElementwiseCheck(functools.partial(optimizer_class, **defaults))
-        self._elementwise.check(self.param_groups)
-        with self._as_shards():  # some optimizers make their state at once
-            self._inner = optimizer_class(self.param_groups, **defaults)
-        self.defaults, self.state = self._inner.defaults, self._inner.state
-        self.param_groups = self._inner.param_groups
+        if model is not None:
+            _copy_from_rank_0(model.buffers(), group)
+        # The inner optimizer does the updates. Its parameters are our shards, as in lesson 4.
+        self._inner = self._make_inner(_groups_of_shards(self))
+        self.defaults = self._inner.defaults
+        _take_back_from_inner(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._elementwise.check(self.param_groups)  # for parameters that have just begun to train
 
-        # 1. Reduce-scatter the gradients. Usually backward has done so already.
+        # 1. Reduce-scatter any gradients that backward has not. It usually has: see `_reduce`.
         self._reducer.reduce_if_needed()
-        self._reducer.uncleared.before_step(self._params())
 
-        # 2. Update this rank's shards, with an ordinary optimizer. It shares our settings and our
-        #    state, which `load_state_dict` may have replaced since the last step.
-        self._inner.param_groups, self._inner.state = self.param_groups, self.state
-        with self._as_shards():
-            self._inner.step()
-        self._reducer.uncleared.after_step(self._params())
+        # 2. Update the shards. Each is a view of this rank's rows of a full weight.
+        _hand_to_inner(self)
+        self._inner.step()
+        _take_back_from_inner(self)
 
         # 3. All-gather the updated shards, so that every rank has the full weights again.
-        buckets = self._reducer.make_buckets()
-        if self._background:
-            _all_gather_in_background(buckets, self._background, self._reducer.bucket_bytes)
-            return loss
         in_flight = _InFlight()
-        for tag, bucket in enumerate(buckets):
-            in_flight.replace(self._collectives.refresh(bucket, tag))
+        for bucket in self._reducer.buckets:
+            in_flight.replace(bucket.all_gather([weight.shard for weight in bucket.weights]))
         in_flight.finish()
         return loss
 
-    def overlap_all_gather(self, model: nn.Module) -> None:
-        """From now on, `step` only starts the all-gathers, and they overlap with the next forward.
-
-        Every rank must call this. A weight then waits for its all-gather when its module is called,
-        or when any torch function gets it, as in `state_dict`. One rank alone may do either.
-        Weights that are small, or whose rows the ranks don't divide, arrive in buffers. `step`
-        waits for the first of those, if they come to more than 16 buckets.
-
-        We can't see a use of another tensor that shares a weight's memory, such as a `.data` or a
-        state dict from before the step, nor a C++ extension that is given another module's weight.
-        Those would read old values, so call `model.state_dict()` first, which waits for them all.
-        """
-        if self._sharding.size > 1 and not self._background:
-            # A group runs its collectives in order. In ours, the all-gathers would hold up whatever
-            # comes next, such as an all-reduce of the loss. So they get a second group.
-            self._background = _Collectives(_Sharding(_second_group(self._sharding.group)))
-            _wait_before_forward(model)
-
-    @contextmanager
-    def _as_shards(self) -> Iterator[None]:
-        """In here, each parameter is a view of this rank's rows, and its `.grad` is the shard."""
-        # Rows must be contiguous in memory, or a fused optimizer would misread them.
-        shard_grads = {param: grad.contiguous() for param, grad in self.shard_grads.items()}
-        saved = {param: (param.data.contiguous(), param.grad) for param in self._params()}
-        try:
-            for param, (full, _) in saved.items():
-                param.data = self._sharding.rows(full)
-                param.grad = shard_grads.get(param)
-            yield
-        finally:
-            for param, (full, grad) in saved.items():
-                param.data = full
-                param.grad = grad
-
     def no_sync(self) -> AbstractContextManager[None]:
-        """A backward in here sends nothing, and leaves this rank's own full gradient in `.grad`."""
+        """A backward in here sends nothing, and leaves this rank's own full gradient in `.grad`.
+
+        Put it around all but the last micro-batch, to reduce-scatter once in a step as lesson 4
+        does. That is free in stage 1, which holds full gradients anyway. Stage 2 loses its saving.
+        """
         return _without_sync(self._reducer)
-
-    # Clipping and loss scaling, for a caller that wants plain tensors
-
-    @property
-    def shard_grads(self) -> dict[Tensor, Tensor]:
-        """This rank's shard of each reduced gradient, as a plain tensor. Assign to replace one."""
-        shards = {}
-        for param in self._params():
-            if isinstance(param.grad, DTensor):
-                shards[param] = self._sharding.shard_of(param.grad)
-            elif param.grad is not None and not self._sharding.has_group:  # one plain process
-                shards[param] = param.grad
-        return _ShardGrads(self._sharding, shards)
-
-    @shard_grads.setter
-    def shard_grads(self, shards: Mapping[Tensor, Tensor]) -> None:
-        new, ours = dict(shards), self.shard_grads
-        ours.clear()
-        ours.update(new)
-
-    def unscale_(self, scale: float) -> None:
-        """Divides the gradients by a loss scale."""
-        self._reducer.reduce_if_needed()
-        if scale != 1:
-            for shard in self.shard_grads.values():
-                shard.div_(scale)
-
-    def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Like torch's function, but it returns the norm as a plain tensor."""
-        self._reducer.reduce_if_needed()
-        shards = self.shard_grads.values()
-        total = torch.zeros((), device=self._params()[0].device)
-        for shard in shards:
-            if shard.ndim > 0 or self._sharding.rank == 0:  # every rank has a copy of a scalar
-                total += (shard.abs() if shard.is_complex() else shard).float().square().sum()
-        if self._sharding.size > 1:
-            dist.all_reduce(total, group=self._sharding.group)
-        norm = total.sqrt()
-        if max_norm < math.inf:
-            # An `if` on the norm would make the host wait for a GPU.
-            factor = torch.where(norm > max_norm, max_norm / (norm + 1e-6), 1)
-            for shard in shards:
-                shard.mul_(factor)
-        return norm
-
-    # Parameter groups and state dicts
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        for param in self.param_groups[-1]["params"]:
-            self._collectives.broadcast(param)
-            self._reducer.add(param)
+        _check_elementwise(self._make_inner, self.param_groups[-1])
+        self._reducer.add(self.param_groups[-1]["params"])
 
     def state_dict(self) -> dict[str, Any]:
         """What a plain optimizer would give, but with DTensors for the state that is sharded."""
-        if self._sharding.size == 1:
-            return super().state_dict()
-        return self._convert_state(super().state_dict(), self._sharding.as_dtensor)
+        return _convert_state(self, super().state_dict(), _Weight.as_dtensor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict()` gave on this rank, or the full state of a plain optimizer."""
-
-        def own_shard(state: Tensor, param: Tensor) -> Tensor:
-            if not isinstance(state, DTensor):
-                shard = self._sharding.rows(state)
-            elif list(state.device_mesh.get_coordinate() or ()) == [self._sharding.rank]:
-                shard = state.to_local()
-            else:
-                raise ValueError("the state is another rank's shard, so let each rank save its own")
-            if shard.shape != self._sharding.rows(param).shape:
-                raise ValueError("the state is for another model or another number of ranks")
-            return shard.clone(memory_format=torch.contiguous_format)
-
-        super().load_state_dict(self._convert_state(state_dict, own_shard))
-
-    def _convert_state(self, state_dict: dict[str, Any], convert: Callable) -> dict[str, Any]:
-        """Applies `convert(tensor, param)` to state such as Adam's moments, but not to counters."""
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        params = dict(zip(keys, self._params(), strict=True))
-        state = {key: dict(entries) for key, entries in state_dict["state"].items()}
-        for key, entries in state.items():
-            for name, value in entries.items():
-                if isinstance(value, Tensor) and value.ndim > 0:
-                    entries[name] = convert(value, params[key])
-        return {**state_dict, "state": state}
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+        super().load_state_dict(_convert_state(self, state_dict, _shard_of_state))
 
 
-class _Reducer:
-    """Reduce-scatters the gradients of stages 1 and 2 during backward, a bucket at a time.
+def _reduce(bucket: "_Bucket", stage: int, means: dict[Tensor, DTensor]) -> Callable[[], None]:
+    """Runs during backward, as soon as all of a bucket's weights have their local gradients.
 
-    A gradient has one home, `.grad`, and its type says what it is. A plain tensor is this rank's
-    local gradient, yet to be reduced. A DTensor is its shard of the mean gradient.
-
-        before_gradient   autograd is about to add to `.grad`, so move any shard out of the way
-        after_gradient    it has done so; if that completes the next bucket, call `send_next`
-        send_next         start one bucket's reduce-scatter, which will put shards into `.grad`
-        after_backward    send the buckets that are left, and wait
+    `means` has this rank's shard of each mean gradient so far. They go to `.grad` after backward.
     """
-
-    def __init__(self, collectives: "_Collectives", stage: int, bucket_bytes: int) -> None:
-        self.collectives, self.sharding = collectives, collectives.sharding
-        self.stage, self.bucket_bytes = stage, bucket_bytes
-        self.params: list[Tensor] = []
-        self.order: list[Tensor] = []  # the parameters, as rank 0's first backward reached them
-        self.sync = True
-        self.backward = _BackwardWatch()
-        self.uncleared = _UnclearedCheck()
-        self.reset()
-
-    def reset(self) -> None:
-        """Starts the record of a new backward."""
-        self.unsent = self.make_buckets()
-        self.awaited: set[Tensor] = set()  # what the next bucket lacks, once we have looked
-        self.ready: Counter[Tensor] = Counter()  # how many gradients each has had, in their order
-        self.aside: dict[Tensor, Tensor] = {}  # shards, kept here while autograd writes to .grad
-        self.in_flight = _InFlight()
-
-    def add(self, param: Tensor) -> None:
-        _hook_while_alive(self, param)
-        if not self.sharding.has_group:  # one plain process has nothing to reduce
-            return
-        if not self.params:
-            self.collectives.agree_on_tags(param.device)
-        self.params.append(param)
-
-    def before_gradient(self, param: Tensor) -> None:
-        if self.backward.call_at_end(self.after_backward):  # true the first time in a backward
-            self.reset()
-        if param in self.ready:  # a second gradient; its bucket may be on its way
-            self.in_flight.finish()
-        self.uncleared.before_gradient(param)
-        if isinstance(param.grad, DTensor):  # autograd can't add a full gradient to a shard
-            self.aside[param], param.grad = param.grad, None
-
-    def after_gradient(self, param: Tensor) -> None:
-        # `local_gradient` adds back the shard that we set aside, so that micro-batches add up.
-        param.grad = self.sharding.local_gradient(self.aside.pop(param, None), plus=param.grad)
-        self.ready[param] += 1
-        # Buckets go in a fixed order. A rank that didn't use some parameter sends that bucket late,
-        # at the end of backward, but it never sends another bucket than the other ranks do.
-        self.awaited.discard(param)
-        while self.sync and self.unsent and not self.awaited:
-            self.awaited = {one for one in self.unsent[0] if one not in self.ready}
-            if not self.awaited:
-                self.send_next()
-
-    def after_backward(self) -> None:
-        for param, grad in self.aside.items():  # torch.autograd.grad looked, and added nothing
-            param.grad = grad
-        self.aside.clear()
-        if not self.sync or not self.ready:
-            return
-        self.send_all()
-        # Reentrant activation checkpointing runs a backward for each block, so a weight that two
-        # blocks share gets two gradients. The second may have missed its bucket, so we send again.
-        if max(self.ready.values()) > 1:
-            self.unsent = self.make_buckets()
-            self.send_all()
-        if self.params and not self.order:
-            self.order = self.collectives.order_on_rank_0(self.params, list(self.ready))
-
-    def reduce_if_needed(self) -> None:
-        """Reduces local gradients that were made under `no_sync`, or were assigned by hand."""
-        if self.backward.is_running():
-            raise RuntimeError("gradients are reduced only when backward ends, so step after it")
-        if any(type(param.grad) is Tensor for param in self.params):
-            self.reset()
-            self.send_all()
-
-    def send_all(self) -> None:
-        while self.unsent:
-            self.send_next()
-        self.in_flight.finish()
-
-    @torch.no_grad()
-    def send_next(self) -> None:
-        bucket = self.unsent.pop(0)
-        local = [self.sharding.local_gradient(param.grad) for param in bucket]
-        finish = self.collectives.reduce_scatter(local, like=bucket, tag=len(self.unsent))
-        for param in bucket:
-            param.grad = None
-
-        def receive() -> None:
-            for param, full, shard in zip(bucket, local, finish(), strict=True):
-                if shard is None:  # no rank used this parameter
-                    continue
-                # The one difference between the stages: in stage 1, the shard is a view of the full
-                # gradient, which therefore isn't freed.
-                if self.stage == 1 and full is not None:
-                    shard = self.sharding.rows(full.detach().contiguous()).copy_(shard)
-                param.grad = self.sharding.as_dtensor(shard, like=param)
-
-        self.in_flight.replace(receive)
-
-    def make_buckets(self) -> list[list[Tensor]]:
-        """Groups the parameters that train, in the order in which their gradients are ready."""
-        # Until a backward has shown that order, we guess: the last layer first. Vectors go at the
-        # end, because they often have a parameter group of their own that spans all layers.
-        guess = sorted(reversed(self.params), key=lambda param: param.ndim < 2)
-        buckets: list[list[Tensor]] = []
-        size = 0
-        for param in dict.fromkeys(self.order + guess):
-            if param.requires_grad or param.grad is not None:
-                if not buckets or size >= self.bucket_bytes or param.dtype != buckets[-1][0].dtype:
-                    buckets.append([])
-                    size = 0
-                buckets[-1].append(param)
-                size += param.nbytes
-        return buckets
+    local = {}
+    for weight in bucket.weights:
+        local[weight] = weight.add_up(means.pop(weight.full, None), weight.full.grad)
+        weight.full.grad = None
+    # The one difference between the stages: stage 1 goes on holding the full gradient's memory.
+    finish = bucket.reduce_scatter(local, keep_full=stage == 1)
+    return lambda: means.update({weight.full: mean for weight, mean in finish().items()})
 
 
-# Stages 1 and 2: overlapping the all-gather with the next forward
-
-
-def _all_gather_in_background(
-    buckets: list[list[Tensor]], collectives: "_Collectives", bucket_bytes: int
-) -> None:
-    """Starts all the all-gathers, without letting their buffers add up to a second model."""
-    in_buffers: list[Tensor] = []
-    # The buckets are in the order of backward, and forward needs them in the reverse.
-    for tag, bucket in enumerate(reversed(buckets)):
-        packed = []
-        for param in bucket:
-            is_even = param.ndim > 0 and len(param) % collectives.size == 0
-            if is_even and param.nbytes >= bucket_bytes:  # its shards can arrive in their places
-                _Arriving.mark([param], collectives.refresh_in_place(param))
-            else:
-                packed.append(param)
-        if packed:
-            while sum(param.nbytes for param in in_buffers) > 16 * bucket_bytes:
-                _Arriving.wait_for([in_buffers.pop(0)])
-            _Arriving.mark(packed, collectives.refresh(packed, tag))
-            in_buffers += packed
-
-
-class _Arriving(nn.Parameter):
-    """The class that a weight has while its all-gather is in flight.
-
-    torch passes every use of a subclass's tensor to `__torch_function__`. Ours finishes the
-    all-gather and gives the weight its old class back, so only the first use costs anything.
-    """
-
-    @staticmethod
-    def mark(params: list[Tensor], finish: Callable[[], None]) -> None:
-        def arrive() -> None:
-            with _outside_autograd():
-                finish()
-            for param in params:
-                param.__class__ = nn.Parameter
-                del vars(param)["_arrive"]
-
-        if any(type(param) is not nn.Parameter for param in params):  # it needs its own class
-            return finish()
-        for param in params:
-            vars(param)["_arrive"] = arrive
-            param.__class__ = _Arriving
-
-    @staticmethod
-    def wait_for(tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if type(tensor) is _Arriving:
-                vars(tensor)["_arrive"]()
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Some attributes need no values. So `zero_grad`, for one, waits for nothing.
-        attribute = getattr(getattr(func, "__self__", None), "__name__", None)
-        if attribute in ("grad", "requires_grad", "shape", "nbytes", "dtype", "device"):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args)
-        cls.wait_for(_tensors_in([args, kwargs]))
-        return func(*args, **(kwargs or {}))
-
-    # These two would take note of the class before they use the tensor.
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        self.wait_for([self])
-        return self.__deepcopy__(memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        self.wait_for([self])
-        return self.__reduce_ex__(protocol)
-
-
-def _wait_before_forward(model: nn.Module) -> None:
-    """For code that may not call `__torch_function__`: extensions, and compiled code."""
-    lists = [one for one in model.modules() if isinstance(one, nn.ModuleList)]
-    blocks = {block for one in lists for block in one}  # each may be compiled as a whole
-    for module in model.modules():
-        is_whole = module in blocks or hasattr(module, "_orig_mod")  # as torch.compile returns
-        if is_whole or module._parameters:
-            hook = functools.partial(_wait_for_weights, recurse=is_whole)
-            module.register_forward_pre_hook(hook, prepend=True)
-
-
-def _wait_for_weights(module: nn.Module, _inputs: Any, recurse: bool) -> None:
-    if not torch.compiler.is_compiling():
-        _Arriving.wait_for(module.parameters(recurse))
-
-
-def _second_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    """The same ranks, backend and timeout."""
-    first: Any = group or dist.group.WORLD
-    options = getattr(first._get_backend(first._device_types[0]), "options", None)  # all private
-    return dist.new_group(
-        dist.get_process_group_ranks(first),
-        timeout=getattr(options, "_timeout", None),
-        backend=dist.get_backend(first),
-        use_local_synchronization=first is not dist.group.WORLD,  # other ranks don't call this
-    )
-
-
-# Stage 3: the schedule
+# Stage 3
 
 
 def apply_zero3(
@@ -495,478 +151,677 @@ def apply_zero3(
     group: dist.ProcessGroup | None = None,
     device_type: str | None = None,
     dtype: torch.dtype | None = None,
+    reshard_after_forward: bool = True,
 ) -> None:
     """Stage 3, in place. Afterwards, give the model's parameters to an ordinary optimizer.
 
-    Each weight becomes a DTensor, sharded by rows. As in FSDP, a unit is the weights that are
-    all-gathered together. Each of `blocks` is a unit, and is unsharded only while it runs. List
-    them in the order in which they run, which is our guess for prefetching. What is in no block, or
-    in two, is the root unit.
+    Each parameter becomes a DTensor, sharded by rows. A unit is the weights that are all-gathered
+    together. Each of `blocks` is a unit, and the rest is the root unit. List the blocks in the
+    order in which they run, so that we can prefetch: start the next one's all-gather early.
 
-    Unsharded floating-point weights are in `dtype`, so give the model inputs to match. All ranks
-    start from rank 0's parameters and buffers. A model on the meta device stays there, and needs
-    `device_type` to say where it will go. The model gains a `no_sync()`, like the optimizer's.
+        forward    root   unshard root, prefetch 1
+                   1      unshard 1, prefetch 2, compute, reshard 1
+                   2      unshard 2, prefetch 3, compute, reshard 2
+                   3      unshard 3, compute                     backward starts with 3 and the root
+        backward   3      prefetch 2, compute, reduce 3, reshard 3
+                   2      unshard 2, prefetch 1, compute, reduce 2, reshard 2
+                   1      unshard 1, compute, reduce 1, reshard 1
+                   root   reduce root, reshard root
 
-    The root stays unsharded from a forward until a backward ends, so a loss may use
-    `model.head.weight` in between. That attribute is then a copy. After a forward under `no_grad`,
-    it is the copy only under `no_grad`. To change a weight, or to give it to an optimizer, go
-    through `parameters()` or `load_state_dict`, which always reach the shards.
+    Without `reshard_after_forward`, all blocks stay unsharded until backward, and a micro-batch
+    sends no more than under DDP. A unit's floating-point weights and inputs are cast to `dtype`.
+    All ranks start from rank 0's parameters and buffers. A model on the meta device stays there,
+    and needs `device_type`. The model gains `no_sync()`, like the optimizer's, and `reshard()`.
     """
+    blocks = list(dict.fromkeys(blocks))
     device_type = device_type or next(model.parameters()).device.type
-    blocks = list(blocks)
     _check_can_shard(blocks, device_type)
-    collectives = _Collectives(_Sharding(group, device_type))
+    _copy_from_rank_0([*model.parameters(), *model.buffers()], group)
+    mesh = _mesh(group, device_type)
+    units = {module: _Unit(tag, mesh, dtype) for tag, module in enumerate([model, *blocks])}
+    _shard_parameters(model, units)
+    _Schedule(units, reshard_after_forward)  # hooks into forward and backward, to do the above
 
-    # 1. Replace each parameter by this rank's shard of it. Buffers are not sharded.
-    units = _shard_into_units(model, blocks, collectives, dtype)
-    for buffer in model.buffers():
-        if buffer.device.type == device_type:
-            collectives.broadcast(buffer)
 
-    # 2. Hook each unit's forward. The post-forward hook will in turn hook its backward.
-    #    A deepcopy of the model copies these hooks too, and so gets a schedule of its own.
-    schedule = _Schedule(list(units.values()))
-    for module, unit in units.items():
-        pre_forward = functools.partial(schedule.pre_forward, unit)
-        post_forward = functools.partial(schedule.post_forward, unit)
-        module.register_forward_pre_hook(pre_forward, prepend=True)
-        module.register_forward_hook(post_forward, always_call=True)
-        module.register_load_state_dict_pre_hook(unit.reshard)
-    vars(model)["no_sync"] = functools.partial(_without_sync, schedule)
+class _Unit:
+    """Lesson 6's three functions, `unshard`, `reshard` and `reduce`, for one unit's weights."""
 
-    # 3. Keep the model usable after a validation pass, and after a backward that raised.
-    for module in {module for places in schedule.root.places for module, _ in places}:
-        module.register_forward_pre_hook(_ShardsOrFulls.use_fulls)
-    vars(model)["named_modules"] = functools.partial(schedule.named_modules, model)
+    def __init__(self, tag: int, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
+        self.tag, self.mesh, self.dtype = tag, mesh, dtype
+        self.slots: list[_Slot] = []  # each has a weight's shard, and its full tensor
+        self.bucket: Any = None  # made at the first all-gather, when the device is known
+        self.finish_all_gather: Callable[[], None] | None = None
+        self.is_unsharded = False
+        self.on_gradient: Callable[[], None] = lambda: None  # the schedule puts its own here
+
+    def start_all_gather(self) -> None:
+        if self.slots and not self.is_unsharded and not self.finish_all_gather:
+            shards = [slot.find_shard()._local_tensor for slot in self.slots]
+            self.bucket = self.bucket or _make_full_tensors(self)
+            self.finish_all_gather = self.bucket.all_gather(shards)
+
+    def unshard(self) -> None:
+        """Gives the full tensors memory, waits for their values, and puts them into the model."""
+        self.start_all_gather()
+        if self.finish_all_gather:
+            for slot in self.slots:
+                slot.allocate()
+            self.finish_all_gather()
+            self.finish_all_gather, self.is_unsharded = None, True
+        for slot in self.slots:
+            slot.install_full()
+
+    def reshard(self) -> None:
+        """Puts the shards back into the model, and frees the memory of the full tensors."""
+        if self.finish_all_gather:  # a prefetch that was not needed
+            self.unshard()
+        if self.is_unsharded:
+            self.is_unsharded = False
+            for slot in self.slots:
+                slot.install_shard()
+                slot.free()
+
+    def reduce(self) -> Callable[[], None]:
+        """Reduce-scatters the full tensors' local gradients. The means go to the shards."""
+        slots = {slot.weight: slot for slot in self.slots if slot.trains()}
+        local = {weight: slot.take_local_gradient() for weight, slot in slots.items()}
+        finish = self.bucket.reduce_scatter(local)
+
+        def receive() -> None:
+            for weight, mean in finish().items():
+                shard = slots[weight].shard  # it has a gradient only if the loss used it directly
+                shard.grad = mean if shard.grad is None else mean + shard.grad
+
+        return receive
+
+
+# The two collectives, which all stages share
+
+# torch 2.13 renamed them.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class _Bucket:
+    """Weights that share a collective. Here A has 5 rows and B has 2, and a dot is padding:
+
+                          A        B     used   tag
+        rank 0's piece    a0 a1    b0    1  1   7
+        rank 1's piece    a2 a3    b1    1  1   7
+        rank 2's piece    a4 .     .     1  1   7
+
+    In an all-gather, each rank fills in its own piece, and gets all three. In a reduce-scatter,
+    each fills in all three, and gets the sum of its own. Only that has the flags, which say that
+    the sender has a gradient for A and B. Ranks that are out of step find that their tags differ.
+    """
+
+    def __init__(self, weights: list["_Weight"], tag: int, has_own_rows: bool = False) -> None:
+        self.weights, self.group = weights, weights[0].mesh.get_group()
+        self.params = {weight.full for weight in weights}
+        self.rank, self.ranks, device = weights[0].rank, weights[0].ranks, weights[0].full.device
+        backends = dist.get_backend_config(self.group)
+        self.on_gloo = self.ranks > 1 and f"{device.type}:gloo" in backends
+        self.tag = tag % (2**24 // self.ranks)  # so that a sum of tags is exact in fp32
+
+        # The all-gather's buffer, and its views. It holds bytes, so the weights' dtypes may differ.
+        # The widest dtypes go first, to stay aligned. NCCL is faster on multiples of 16 bytes.
+        packed = sorted(weights, key=lambda weight: -weight.full.itemsize)
+        self.sizes = [weight.table.size(1) for weight in packed]
+        self.sizes.append(8 + -(sum(self.sizes) + 8) % 16)
+        self.own_tag = torch.tensor([*self.tag.to_bytes(self.sizes[-1])], device=device).byte()
+        self.tags = self.own_tag.repeat(self.ranks, 1)
+        self.pieces = self.own_tag.new_empty(self.ranks, sum(self.sizes))
+        self.own_piece = self.pieces[self.rank]
+        *parts, self.tag_in_piece = self.own_piece.split(self.sizes)
+        part_of = dict(zip(packed, parts, strict=True))
+        self.shards_in_piece = [one.as_shard(part_of[one].view(one.full.dtype)) for one in weights]
+        tables = [weight.table for weight in packed] + [self.tags]
+        spans = [slice(self.rank), slice(self.rank + 1, None)] if has_own_rows else [slice(None)]
+        self.to_unpack = [(self.pieces[span], [one[span] for one in tables]) for span in spans]
+        self.pieces.untyped_storage().resize_(0)  # it has memory only while it is in use
+
+    @torch.no_grad()
+    def all_gather(self, shards: list[Tensor]) -> Callable[[], None]:
+        """Starts to fill each weight's full tensor from all ranks' shards."""
+        pieces, rank = self.pieces, self.rank
+        pieces.untyped_storage().resize_(pieces.nbytes)
+        torch._foreach_copy_(self.shards_in_piece, shards)
+        self.tag_in_piece.copy_(self.own_tag)
+        if self.on_gloo:
+            copies = self.own_piece.expand_as(pieces)
+            wait = self.exchange("all-gather", copies, pieces[:rank], pieces[rank + 1 :])
+        else:
+            wait = _all_gather(pieces.view(-1), self.own_piece, self.group, async_op=True).wait
+
+        def finish() -> None:
+            wait()
+            for arrived, tables in self.to_unpack:
+                if len(arrived):
+                    torch.split_with_sizes_copy(arrived, self.sizes, dim=1, out=tables)
+            pieces.untyped_storage().resize_(0)
+            _check_in_step((self.tags == self.own_tag).all())
+
+        return finish
+
+    @torch.no_grad()
+    def reduce_scatter(
+        self, grads: dict["_Weight", Tensor | None], keep_full: bool = False
+    ) -> Callable[[], dict["_Weight", DTensor]]:
+        """Starts to average. Gives this rank's shard of each mean, unless no rank had a term."""
+        dtypes = {weight.full.grad_dtype for weight in grads}
+        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)  # fp32 or wider
+        columns = [weight.to_pack(grad).to(dtype) for weight, grad in grads.items() if weight.width]
+        weights, widths = list(grads), [weight.width for weight in grads]
+        used = [grad is not None for grad in grads.values()]
+        padding = [0] * (-(sum(widths) + len(used) + 1) % 4)  # to 16 bytes again
+        tail = torch.tensor([*used, *padding, self.tag], dtype=dtype)
+        columns.append(tail.to(self.tags.device, non_blocking=True).repeat(self.ranks))
+        pieces = torch._chunk_cat(columns, dim=0, num_chunks=self.ranks)  # as FSDP2 packs
+        total = pieces[self.rank] if keep_full else torch.empty_like(pieces[0])
+        if self.on_gloo:
+            others = torch.empty_like(pieces[1:])
+            wait = self.exchange("reduce-scatter", pieces, others[: self.rank], others[self.rank :])
+        else:
+            wait = _reduce_scatter(total, pieces.view(-1), group=self.group, async_op=True).wait
+
+        def finish() -> dict[_Weight, DTensor]:
+            wait()
+            if self.on_gloo:
+                torch.add(pieces[self.rank], functools.reduce(Tensor.add_, others), out=total)
+            _check_in_step(total[-1] == self.tag * self.ranks)
+            *means, flags = total.div_(self.ranks).split([*widths, len(tail)])
+            by_any_rank = used if all(used) else flags.tolist()  # which makes the host wait
+            return {
+                weight: weight.as_dtensor(weight.as_shard(mean).to(weight.full.grad_dtype))
+                for weight, mean, is_used in zip(weights, means, by_any_rank, strict=False)
+                if is_used
+            }
+
+        return finish
+
+    def exchange(self, kind: str, pieces: Tensor, from_lower: Tensor, from_higher: Tensor) -> Any:
+        """Sends each other rank its piece. gloo's own reduce-scatter and all-gather waste work."""
+        lower = [int(rank < self.rank) for rank in range(self.ranks)]
+        higher = [int(rank > self.rank) for rank in range(self.ranks)]
+        send: Any = functools.partial(dist.all_to_all_single, group=self.group, async_op=True)
+        # Up the ranks and down the ranks go separately, so our own piece can stay where it is.
+        with torch.profiler.record_function(f"{kind} as all-to-all"):  # its name in traces
+            up = send(from_lower, pieces[self.rank + 1 :].contiguous(), lower, higher)
+            down = send(from_higher, pieces[: self.rank].contiguous(), higher, lower)
+        return lambda: (up.wait(), down.wait())
+
+
+class _InFlight:
+    """Leaves one collective running while we compute, and waits only when another replaces it."""
+
+    pending: Callable[[], None] | None = None
+
+    def replace(self, finish: Callable[[], None] | None) -> None:
+        earlier, self.pending = self.pending, finish
+        if earlier:
+            earlier()
+
+    def finish(self) -> None:
+        self.replace(None)
+
+
+# You can stop here. The rest is what a real training loop needs: uneven rows, micro-batches, unused
+# weights, recompute, state dicts and errors. First: which rank owns which rows.
+
+
+class _Weight:
+    """A full tensor, sharded by rows as `torch.chunk` does. 5 rows on 3 ranks are 2 + 2 + 1.
+
+    We pad its memory once, so that it forms a `table` with an equally long line for each rank:
+
+        line 0    a0 a1      `full` is a view of a0 to a4
+        line 1    a2 a3      `shard` is a view of this rank's rows
+        line 2    a4 .       a scalar has no rows, so each rank keeps a copy in its own line
+    """
+
+    def __init__(self, full: Any, mesh: DeviceMesh) -> None:
+        self.full, self.mesh = full, mesh
+        self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
+        self.each = math.ceil(len(full) / self.ranks) if full.ndim else 1  # rows in a line
+        self.width = self.each * full.shape[1:].numel()
+        self.placements = (Shard(0),) if full.ndim else (Replicate(),)
+        self.specs: dict[torch.dtype, Any] = {}
+        padded = full.data
+        if full.numel() != self.ranks * self.width or not full.is_contiguous():
+            padded = padded.new_zeros(self.ranks * self.each, *full.shape[1:])
+            full.data = (padded[: len(full)] if full.ndim else padded[self.rank]).copy_(full.data)
+        self.table = padded.view(-1).view(torch.uint8).view(self.ranks, self.width * full.itemsize)
+        self.shard, self.address = self.rows(full.data), full.data_ptr()
+
+    def rows(self, full: Tensor) -> Tensor:
+        return full[self.rank * self.each : (self.rank + 1) * self.each] if full.ndim else full
+
+    def as_shard(self, line: Tensor) -> Tensor:
+        """Gives this rank's line the shape of its shard, which drops the padding."""
+        return line.as_strided(self.shard.shape, self.shard.stride())
+
+    def as_dtensor(self, shard: Tensor) -> DTensor:
+        """Labels `shard` as this rank's rows of the full tensor. Nothing is sent."""
+        if shard.dtype not in self.specs:  # from_local is slow, so we keep the label that it makes
+            like: Any = {"shape": self.full.shape, "stride": self.full.stride()}
+            made = DTensor.from_local(shard, self.mesh, self.placements, **like)
+            self.specs[shard.dtype] = made._spec
+        return DTensor(shard, self.specs[shard.dtype], requires_grad=False)
+
+    def shard_of(self, grad: Any) -> Tensor:
+        if grad.placements != self.placements:  # the caller's own arithmetic can bring that about
+            grad = grad.redistribute(placements=self.placements)
+        return grad._local_tensor.contiguous()
+
+    def to_pack(self, grad: Tensor | None) -> Tensor:
+        grad = torch.zeros_like(self.full) if grad is None else grad
+        return grad if grad.ndim else grad.repeat(self.ranks)
+
+    @torch.no_grad()
+    def add_up(self, old: Any, new: Tensor | None) -> Tensor | None:
+        """Adds earlier micro-batches' `old` gradient to this rank's `new` local one.
+
+        `old` is a shard of a mean, so we put N x `old` into our own rows. No other rank adds to
+        those, so the next reduce-scatter gives (sum of new + N x old) / N = mean of new + old.
+        """
+        if new is not None and new.is_sparse:
+            raise ValueError("ZeRO can't shard a sparse gradient, so use sparse=False, or DDP")
+        if old is None:
+            return new
+        if old.placements == (Partial("avg"),):  # or else a local gradient, from stage 3's no_sync
+            return old.to_local() if new is None else new.add_(old.to_local())
+        shard = self.shard_of(old)
+        new = shard.new_zeros(self.full.shape) if new is None else new
+        self.rows(new).add_(shard, alpha=self.ranks if new.ndim else 1)
+        return new
+
+
+# Stages 1 and 2: when each bucket is reduced, and the inner optimizer
+
+
+class _Reducer:
+    """Calls `_reduce` for each bucket during backward.
+
+    Outside backward, a plain tensor in `.grad` is a local gradient, and a DTensor is a shard of the
+    mean. Autograd can't add a full gradient to a shard, so during backward those wait in `means`.
+    """
+
+    def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
+        if stage not in (1, 2):
+            raise ValueError(f"stage must be 1 or 2, not {stage}; for stage 3, use apply_zero3")
+        self.group, self.stage = group, stage
+        self.mesh_on = functools.cache(functools.partial(_mesh, group))
+        # A GPU wants few collectives. On a CPU, small buffers stay in the cache.
+        self.bucket_bytes = bucket_bytes or (4 if dist.get_backend(group) == "gloo" else 25) * 2**20
+        self.weights: dict[Tensor, _Weight] = {}
+        self.order: list[Tensor] = []  # the parameters, as rank 0's first backward reached them
+        self.buckets: list[_Bucket] = []
+        self.sync = True
+        self.backward = _BackwardWatch()
+
+    def add(self, params: list[Tensor]) -> None:
+        _copy_from_rank_0(params, self.group)
+        for param in params:
+            if not self.weights:  # an arbitrary number, so that two optimizers have different tags
+                self.first_tag = torch.tensor(id(self) // 16, device=param.device)
+                _copy_from_rank_0([self.first_tag], self.group)
+            self.weights[param] = _Weight(param, self.mesh_on(param.device.type))
+            _hook_while_alive(self, param)
+
+    def before_gradient(self) -> None:
+        if not self.backward.is_running():  # so this is its first hook
+            self.backward.call_at_end(self.after_backward)
+            self.start()
+
+    def start(self) -> None:
+        self.make_buckets()
+        self.unsent = list(self.buckets)
+        self.ready: dict[Tensor, None] = {}  # the parameters that have a gradient, in their order
+        self.in_flight = _InFlight()
+        self.means = {one: one.grad for one in self.weights if isinstance(one.grad, DTensor)}
+        for param in self.means:
+            param.grad = None
+
+    def after_gradient(self, param: Tensor) -> None:
+        self.ready[param] = None
+        # Buckets go in a fixed order. A rank that didn't use some parameter sends that bucket late,
+        # at the end of backward, but it never sends another bucket than the other ranks do.
+        while self.sync and self.unsent and self.unsent[0].params <= self.ready.keys():
+            self.in_flight.replace(_reduce(self.unsent.pop(0), self.stage, self.means))
+
+    def after_backward(self) -> None:
+        is_reducing = self.sync and bool(self.ready)  # torch.autograd.grad adds no gradient
+        self.finish(send=is_reducing)
+        if is_reducing and not self.order:
+            place = {param: index for index, param in enumerate(self.ready | self.weights)}
+            places = self.first_tag.new_tensor([place[param] for param in self.weights])
+            _copy_from_rank_0([places], self.group)
+            self.order = [
+                param for _, param in sorted(zip(places.tolist(), self.weights, strict=True))
+            ]
+
+    def reduce_if_needed(self) -> None:
+        """Reduces local gradients that were made under `no_sync`, or were assigned by hand."""
+        if self.backward.is_running():
+            raise RuntimeError("gradients are reduced only when backward ends, so step after it")
+        self.make_buckets()
+        if any(type(param.grad) is Tensor for param in self.weights):
+            self.start()
+            self.finish(send=True)
+
+    def finish(self, send: bool) -> None:
+        for bucket in self.buckets:
+            # Reentrant recompute can give a shared weight a gradient after its bucket has gone.
+            has_local = any(param.grad is not None for param in bucket.params)
+            if send and (has_local or bucket in self.unsent):
+                self.in_flight.finish()
+                self.in_flight.replace(_reduce(bucket, self.stage, self.means))
+        self.in_flight.finish()
+        while self.means:
+            param, mean = self.means.popitem()
+            is_alone = param.grad is None  # or else `no_sync` has left a local gradient
+            param.grad = mean if is_alone else self.weights[param].add_up(mean, param.grad)
+
+    def make_buckets(self) -> None:
+        """Groups the parameters that train, in the order in which their gradients are ready."""
+        for param, weight in self.weights.items():
+            if (
+                param.data_ptr() != weight.address or not param.is_contiguous()
+            ):  # by `model.to`, say
+                self.weights[param] = _Weight(param, self.mesh_on(param.device.type))
+        # Until a backward has shown that order, we guess: the last layer first, and vectors last.
+        guess = sorted(reversed(self.weights), key=lambda param: param.ndim < 2)
+        params = dict.fromkeys(self.order + guess)
+        weights = [self.weights[one] for one in params if one.requires_grad or one.grad is not None]
+        if weights == [weight for bucket in self.buckets for weight in bucket.weights]:
+            return
+        self.buckets, members, size = [], [], 0
+        for weight in weights:
+            members.append(weight)
+            size += weight.full.nbytes
+            if size >= self.bucket_bytes or weight is weights[-1]:
+                tag = int(self.first_tag) + len(self.buckets)
+                self.buckets.append(_Bucket(members, tag, has_own_rows=True))
+                members, size = [], 0
+
+
+def _groups_of_shards(outer: ZeroOptimizer) -> list[dict[str, Any]]:
+    shards = {param: weight.shard for param, weight in outer._reducer.weights.items()}
+    return [one | {"params": [shards[p] for p in one["params"]]} for one in outer.param_groups]
+
+
+def _hand_to_inner(outer: ZeroOptimizer) -> None:
+    """Between steps the settings and state are the outer optimizer's, where a caller looks."""
+    outer._inner.param_groups = _groups_of_shards(outer)
+    for param, weight in outer._reducer.weights.items():
+        weight.shard.grad = None if param.grad is None else weight.shard_of(param.grad)
+        if param in outer.state:
+            outer._inner.state[weight.shard] = outer.state[param]
+
+
+def _take_back_from_inner(outer: ZeroOptimizer) -> None:
+    for group, inner in zip(outer.param_groups, outer._inner.param_groups, strict=True):
+        group.update(inner, params=group["params"])
+    for param, weight in outer._reducer.weights.items():
+        weight.shard.grad = None
+        if weight.shard in outer._inner.state:
+            outer.state[param] = outer._inner.state.pop(weight.shard)
+
+
+def _convert_state(outer: ZeroOptimizer, state_dict: dict[str, Any], convert: Callable) -> dict:
+    """Applies `convert(weight, tensor)` to state such as Adam's moments, but not to counters."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    weights = dict(zip(keys, outer._reducer.weights.values(), strict=True))
+    state = {key: dict(entries) for key, entries in state_dict["state"].items()}
+    for key, entries in state.items():
+        for name, value in entries.items():
+            if isinstance(value, Tensor) and value.ndim > 0:
+                entries[name] = convert(weights[key], value)
+    return {**state_dict, "state": state}
+
+
+def _shard_of_state(weight: _Weight, state: Tensor) -> Tensor:
+    if not isinstance(state, DTensor):
+        shard = weight.rows(state)
+    elif list(state.device_mesh.get_coordinate() or ()) == [weight.rank]:
+        shard = state.to_local()
+    else:
+        raise ValueError("the state is another rank's shard, so let each rank save its own")
+    if shard.shape != weight.shard.shape:
+        raise ValueError("the state is for another model or another number of ranks")
+    return shard.clone(memory_format=torch.contiguous_format)
+
+
+# Stage 3: when each unit is unsharded, reduced and resharded
 
 
 class _Schedule:
-    """Says when each unit is unsharded (all-gathered), resharded (freed) and reduced.
-
-    For a root and three blocks, one forward and backward go like this. To prefetch is to start an
-    all-gather and not yet wait for it, so that it overlaps with computing.
-
-        pre-forward of root     unshard root, prefetch 1
-        pre-forward of 1        unshard 1, prefetch 2                      post-forward: reshard 1
-        pre-forward of 2        unshard 2, prefetch 3                      post-forward: reshard 2
-        pre-forward of 3        unshard 3                                  3 and the root stay
-        pre-backward of 3       prefetch 2
-        pre-backward of 2       reduce and reshard 3, unshard 2, prefetch 1
-        pre-backward of 1       reduce and reshard 2, unshard 1
-        end of backward         reduce and reshard 1, and then the root
-
-    Lesson 6's three functions are `unshard`, `reshard` and `start_reduce_scatter` in `_Unit`.
+    """The hooks that carry out the table in `apply_zero3`.
 
     Forward is easy, as each module has hooks. In backward we have only hooks on the blocks'
-    outputs, and we can't trust those: if a rank's loss doesn't use some block's output, that hook
-    never fires there, and the rank would miss a collective. So forward keeps a log of its events,
-    and backward replays that log in reverse. A hook only says how far to replay.
+    outputs, and if a rank's loss doesn't use an output, that hook never fires there. So forward
+    lists the blocks that it ran, backward goes through that list in reverse, and a hook only says
+    how far to go. Autograd runs the newest operation first, so it has finished with later blocks.
     """
 
-    def __init__(self, units: list["_Unit"]) -> None:
-        self.units, self.root, self.blocks = units, units[0], units[1:]
+    def __init__(self, units: dict[nn.Module, _Unit], reshard_after_forward: bool) -> None:
+        self.units = list(units.values())
+        self.root, *self.blocks = self.units
+        self.kept = set(self.blocks[-1:] if reshard_after_forward else self.blocks)
+        self.next = dict(zip(self.units, self.blocks, strict=False))
+        self.prefetched = self.root
+        self.ran: list[_Unit] = []  # the blocks of the latest forward
+        self.in_root = False  # or else a block is being called by itself
         self.sync = True
         self.backward = _BackwardWatch()
-        self.clock = 0  # how many events there have been
-        self.log: list[_Event] = []  # of the latest outermost forward, which is usually the root's
-        self.depth = 0  # how many units' forwards are running, one inside another
-        self.prefetched = self.root
-        self.awaits_backward = False  # the root has run with gradients on, since its last backward
-        for unit in units:
+        for module, unit in units.items():
             unit.on_gradient = self.join_backward
-        self.reset()
+            pre_forward = functools.partial(self.pre_forward, unit)
+            post_forward = functools.partial(self.post_forward, unit)
+            module.register_forward_pre_hook(pre_forward, prepend=True, with_kwargs=True)
+            module.register_forward_hook(post_forward, always_call=True)
+            module.register_load_state_dict_pre_hook(lambda *_, unit=unit: unit.reshard())
+        model = next(iter(units))
+        model.register_state_dict_pre_hook(self.before_state_dict)
+        vars(model).update(no_sync=functools.partial(_without_sync, self), reshard=self.reshard)
 
-    def reset(self) -> None:
-        """Starts the record of a new backward."""
-        self.replay = _Replay(self)
-        self.replay_of_recompute = _Replay(self)  # for forwards that run during this backward
-        self.root_is_done = False
-        self.in_flight = _InFlight()
+    def __deepcopy__(self, _memo: Any) -> NoReturn:
+        raise ValueError("stage 3 can't be copied, so copy the model first, and then shard both")
 
     @torch.compiler.disable  # torch.compile must not trace into the hooks
-    def pre_forward(self, unit: "_Unit", *_: Any) -> None:
-        self.tidy_up_after_an_error()
-        is_recompute = self.backward.is_running()  # activation checkpointing runs blocks again
-        next_block = self.guess_next_block(unit, is_recompute)
-        self.log_start(unit, is_recompute)
-        self.unshard(unit, prefetch=next_block)
-
-    @torch.compiler.disable
-    def post_forward(self, unit: "_Unit", _module: nn.Module, _inputs: Any, output: Any) -> None:
-        self.depth = max(0, self.depth - 1)
-        outputs = _tensors_in(output)
-        unit.protect(outputs)
-        needs_backward = self.log_end(unit, outputs)
-        if self.backward.is_running():  # a recompute, whose backward needs the weights next
-            return
-        if unit is self.root:
-            self.prefetched.cancel_prefetch()
-            unit.install_shards()
-            self.awaits_backward |= torch.is_grad_enabled()
-            unit.keep_fulls_as_attributes(only_under_no_grad=not self.awaits_backward)
-        elif needs_backward and unit is self.blocks[-1] and self.depth > 0:
-            unit.install_shards()  # it stays unsharded, because backward will start with it
+    def pre_forward(self, unit: _Unit, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.recover()
+        if self.backward.is_running():  # a recompute
+            unit.unshard()
+        elif unit is self.root:
+            self.reshard()  # the weights may have changed since the last forward
+            self.ran, self.in_root = [], True
+            self.unshard(unit, prefetch=self.next.get(unit))
+        elif self.in_root:
+            self.unshard(unit, prefetch=self.next.get(unit))
         else:
             unit.reshard()
+            unit.unshard()
+        return _cast(args, unit.dtype), _cast(kwargs, unit.dtype)
 
-    def log_start(self, unit: "_Unit", is_recompute: bool) -> None:
-        if is_recompute:  # so the backward of any earlier recompute is over
-            self.replay_of_recompute.finish()
-        if unit is self.root or self.depth == 0:  # a new forward of the model, or of a lone block
-            self.log, self.depth = [], 0
-            if not is_recompute:  # the weights may have changed since the last one
-                for stale in (unit, *self.blocks):
-                    stale.reshard()
-        self.depth += 1
-        self.record(unit, is_end=False)
+    @torch.compiler.disable
+    def post_forward(self, unit: _Unit, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        outputs = _tensors_in(output)
+        storages = {one.untyped_storage() for one in outputs if one.layout == torch.strided}
+        for slot in unit.slots:  # a module may return a weight, as a table of positions does
+            slot.is_output |= slot.weight.table.untyped_storage() in storages
+        if self.backward.is_running():  # a recompute, whose backward needs the weights next
+            if unit is not self.root:
+                _before_backward_of(outputs, lambda _: self.enter(unit))
+            return
+        # The frozen blocks at the start of a model have no backward.
+        trains = any(slot.trains() for slot in unit.slots) or any(o.requires_grad for o in outputs)
+        has_backward = torch.is_grad_enabled() and (trains or bool(self.ran))
+        if has_backward:
+            hook = functools.partial(self.pre_backward, self.ran, len(self.ran))
+            _before_backward_of(outputs, hook)
+            if unit is not self.root:
+                self.ran.append(unit)
+        if unit is self.root or (has_backward and self.in_root and unit in self.kept):
+            for slot in unit.slots:
+                slot.install_shard(lend_full=unit is self.root)
+        else:
+            unit.reshard()
+        if unit is self.root:
+            self.in_root = False
 
-    def log_end(self, unit: "_Unit", outputs: list[Tensor]) -> bool:
-        """If this forward can have a backward, logs its end and hooks its outputs."""
-        # It can if this unit trains, or if an earlier one does. We'd rather not go by the outputs,
-        # since whether they need a gradient can differ between ranks.
-        needs_backward = torch.is_grad_enabled() and (
-            any(shard.requires_grad for shard in unit.shards)
-            or any(event.is_end for event in self.log)
-            or any(tensor.requires_grad for tensor in outputs)
-        )
-        if not needs_backward:
-            if self.log and self.log[-1].unit is unit and not self.log[-1].is_end:
-                self.log.pop()
-            return False
-        end = self.record(unit, is_end=True)
-        hook = functools.partial(self.pre_backward, self.log, end, self.backward.is_running())
-        for node in _graph_nodes(outputs):
-            node.register_prehook(hook)
-        return True
-
-    def record(self, unit: "_Unit", is_end: bool) -> "_Event":
-        self.clock += 1
-        self.log.append(_Event(self.clock, unit, is_end))
-        return self.log[-1]
-
-    def pre_backward(self, log: list["_Event"], end: "_Event", is_recompute: bool, _: Any) -> None:
-        self.join_backward()
-        replay = self.replay_of_recompute if is_recompute else self.replay
-        replay.back_to(end, log)
-
-    def join_backward(self) -> None:
-        self.tidy_up_after_an_error()
-        if self.backward.call_at_end(self.after_backward):  # true the first time in a backward
-            self.reset()
-
-    def after_backward(self) -> None:
-        self.replay_of_recompute.finish()
-        self.replay.finish()
-        for unit in reversed(self.units):  # the root, and any gradient that the replay missed
-            if unit.needs_reduce or unit.has_local_gradients():
-                self.reduce(unit)
-            # A backward that never reached the model's output, such as that of one chunk of a
-            # loss, has not finished with the root.
-            if unit is not self.root or self.root_is_done:
-                unit.reshard()
-        self.in_flight.finish()
-
-    def unshard(self, unit: "_Unit", prefetch: "_Unit | None") -> None:
+    def unshard(self, unit: _Unit, prefetch: _Unit | None) -> None:
         unit.start_all_gather()
-        if prefetch and prefetch.is_resharded():
-            if self.prefetched is not unit:  # our last guess was wrong, so free its buffer
-                self.prefetched.cancel_prefetch()
+        if prefetch:
+            if self.prefetched.finish_all_gather and self.prefetched not in (unit, prefetch):
+                self.prefetched.reshard()  # our last guess was wrong, so free its buffer
             prefetch.start_all_gather()
             self.prefetched = prefetch
         unit.unshard()
 
-    def reduce(self, unit: "_Unit") -> None:
+    def reshard(self) -> None:
+        """Frees all the full tensors. The model's attributes are then its shards again."""
+        self.recover()
+        for unit in self.units:
+            unit.reshard()
+
+    def join_backward(self) -> None:
+        self.recover()
+        if not self.backward.is_running():  # so this is its first hook
+            self.backward.call_at_end(self.after_backward)
+            self.current: _Unit | None = None  # the block whose backward is running
+            self.replaying: list[_Unit] | None = None  # the blocks of the forward that it is from
+            self.todo: list[_Unit] = []  # those of them that backward has yet to reach
+            self.in_flight = _InFlight()
+
+    def pre_backward(self, ran: list[_Unit], position: int, _gradients: Any) -> None:
+        self.join_backward()
+        if ran is not self.replaying:  # one loss may come from several forwards
+            self.go_back_to(0)
+            self.replaying, self.todo = ran, list(ran)
+            self.root.unshard()
+        self.go_back_to(position)
+
+    def go_back_to(self, position: int) -> None:
+        while len(self.todo) > position:
+            unit = self.todo.pop()
+            self.enter(unit, prefetch=self.todo[-1] if self.todo else None)
+
+    def enter(self, unit: _Unit | None, prefetch: _Unit | None = None) -> None:
+        """Backward has finished with the current block, and goes on to `unit`."""
+        if self.current and self.current is not unit:
+            self.reduce(self.current)
+            self.current.reshard()
+        self.current = unit
+        if unit:
+            self.unshard(unit, prefetch)
+
+    def reduce(self, unit: _Unit) -> None:
         self.in_flight.finish()  # which may be this same unit's, from another forward
-        if self.sync:
-            self.in_flight.replace(unit.start_reduce_scatter())
-        else:
-            unit.keep_local_gradients()
+        training = [slot for slot in unit.slots if slot.trains()]
+        if self.sync and training:
+            return self.in_flight.replace(unit.reduce())
+        # Under `no_sync`, a local gradient waits in the shard's `.grad`, for `zero_grad` to find.
+        # It is "partial", which means that the true value is the mean of what the ranks hold.
+        for slot in training:
+            if (local := slot.take_local_gradient()) is not None:
+                slot.shard.grad = DTensor.from_local(local, unit.mesh, [Partial("avg")])
 
-    def guess_next_block(self, unit: "_Unit", is_recompute: bool) -> "_Unit | None":
-        if unit is self.root or self.depth > 0:
-            index = unit.index + 1
-        elif is_recompute:  # backward goes the other way
-            index = unit.index - 1
-        else:  # a block that is called alone may have no successor
-            return None
-        return self.units[index] if 0 < index < len(self.units) else None
+    def after_backward(self) -> None:
+        self.go_back_to(0)
+        self.enter(None)
+        for unit in self.blocks:
+            if any(slot.trains() and slot.weight.full.grad is not None for slot in unit.slots):
+                self.reduce(unit)  # these came by a way that had no hook
+            unit.reshard()
+        self.reduce(self.root)
+        self.in_flight.finish()
+        # A backward that never reached the model's output, such as that of one chunk of a loss, has
+        # not finished with the root.
+        if self.replaying is not None:
+            self.root.reshard()
+            self.ran = []
 
-    def tidy_up_after_an_error(self) -> None:
-        """A backward that raises leaves units unsharded, with a part of their local gradients."""
-        if self.backward.has_just_failed():
-            for unit in self.units:
-                unit.forget_backward()
+    def before_state_dict(self, *_: Any) -> None:
+        if current_thread() is main_thread():  # to another thread, a running backward looks failed
+            self.recover()
 
-    def named_modules(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """`parameters()` and `zero_grad()` start from this, and must always find the shards."""
-        # Another thread, such as a logger's, can't tell a failed backward from one that is running.
-        if not torch.compiler.is_compiling() and current_thread() is main_thread():
-            self.tidy_up_after_an_error()
-        return type(model).named_modules(model, *args, **kwargs)
-
-
-@dataclass(frozen=True)
-class _Event:
-    """The start or the end of one unit's forward."""
-
-    time: int
-    unit: "_Unit"
-    is_end: bool
-
-
-class _Replay:
-    """Plays the log of a forward in reverse, as backward goes through the same units.
-
-    Autograd always runs the newest operation first. So when it reaches a block's output, it has
-    finished with every block that ran later, whether or not their hooks fired. We therefore play
-    all the events down to that block's, and the end of backward plays the rest. Every rank has the
-    same log, so every rank sends the same things in the same order, whatever its graph looks like.
-    """
-
-    def __init__(self, schedule: _Schedule) -> None:
-        self.schedule = schedule
-        self.todo: list[_Event] = []
-        self.upcoming: list[_Unit] = []  # a unit for each end in `todo`, so the next one is last
-        self.runs_left: Counter[_Unit] = Counter()  # how often each is in `upcoming`
-        self.played_to = math.inf
-
-    def back_to(self, end: _Event, log: list[_Event]) -> None:
-        if end.time >= self.played_to:  # a second hook, or a late one
-            return
-        if not self.todo or end.time < self.todo[0].time:  # backward has reached an earlier forward
-            self.finish()
-            self.todo = list(log)
-            self.upcoming = [event.unit for event in log if event.is_end]
-            self.runs_left = Counter(self.upcoming)
-        while self.todo and self.todo[-1].time >= end.time:
-            self.play(self.todo.pop())
-        self.played_to = end.time
-
-    def finish(self) -> None:
-        while self.todo:
-            self.play(self.todo.pop())
-        self.played_to = math.inf
-
-    def play(self, event: _Event) -> None:
-        unit = event.unit
-        if event.is_end:
-            self.runs_left[self.upcoming.pop()] -= 1
-        next_unit = self.upcoming[-1] if self.upcoming else None
-        if event.is_end:  # where the unit's forward ended, its backward starts
-            unit.needs_reduce = True
-            self.schedule.unshard(unit, prefetch=next_unit)
-        elif unit is self.schedule.root:
-            self.schedule.root_is_done, self.schedule.awaits_backward = True, False
-        else:
-            if self.runs_left[unit] == 0:  # a block that ran twice is reduced once
-                self.schedule.reduce(unit)
-            if unit is not next_unit:
-                unit.reshard()
+    def recover(self) -> None:
+        """A backward that raises leaves full tensors in the model, so `zero_grad` misses shards."""
+        if self.backward.callback and not self.backward.is_running():  # it never reached its end
+            self.backward.callback = None
+            for slot in [slot for unit in self.units for slot in unit.slots if slot.weight]:
+                slot.weight.full.grad = slot.shard.grad = None
+            self.reshard()
 
 
-# Stage 3: the mechanism
+class _Slot:
+    """One weight of stage 3: its shard, its full tensor, and where the model keeps it."""
 
+    def __init__(self, places: list[tuple[nn.Module, str]]) -> None:
+        self.places = places  # a tied weight has several
+        self.weight: Any = None  # a `_Weight`, from the first all-gather on
+        self.version: int | None = None  # the shard's count of in-place changes, while unsharded
+        self.is_output = False
 
-class _Unit:
-    """Weights that are all-gathered together. Each has a shard, and a full tensor to compute with.
+    def find_shard(self) -> Any:
+        module, name = self.places[0]
+        self.shard: Any = module._parameters[name]  # load_state_dict(assign=True) can replace it
+        return self.shard
 
-    Autograd keeps the full tensors from forward to backward, so we can't delete them to reshard. We
-    shrink their storage to nothing, and the next unshard grows it back.
-    """
+    def install_full(self) -> None:
+        self.weight.full.requires_grad = self.shard.requires_grad
+        for module, name in self.places:
+            module._parameters[name] = self.weight.full
+            vars(module).pop(name, None)
 
-    def __init__(self, index: int, collectives: "_Collectives", dtype: torch.dtype | None) -> None:
-        self.collectives, self.sharding = collectives, collectives.sharding
-        self.index, self.dtype = index, dtype
-        self.shards: list[Any] = []  # DTensor parameters, which the optimizer updates
-        self.places: list[list[tuple[nn.Module, str]]] = []  # where the model keeps each weight
-        self.fulls: list[Any] = []  # made at the first unshard, when the device is known
-        self.protected: set[Tensor] = set()  # full tensors whose memory we must never free
-        self.is_unsharded = False
-        # These are as of the last unshard. A tensor's version counts its in-place changes.
-        self.versions: list[int] = []
-        self.required_grad: list[bool] = []
-        self.finish_all_gather: Callable[[list[Tensor]], None] | None = None
-        self.needs_reduce = False  # its backward has run since its last reduce-scatter
-        self.on_gradient: Callable[[], None] = lambda: None  # the schedule puts its own here
+    def install_shard(self, lend_full: bool = False) -> None:
+        """With `lend_full`, only `parameters()` finds the shard: a loss can use `head.weight`."""
+        for module, name in self.places:
+            if module._parameters[name] is self.weight.full:
+                module._parameters[name] = self.shard
+            vars(module).pop(name, None)
+            if lend_full:  # `module.name` looks here first. An optimizer would refuse this view.
+                with torch.inference_mode(False), torch.enable_grad():
+                    vars(module)[name] = self.weight.full.view_as(self.weight.full)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy starts resharded. Copying a full tensor that has no memory would crash."""
-        fresh = {"fulls": [], "protected": set(), "is_unsharded": False, "finish_all_gather": None}
-        return vars(self) | fresh
+    # Autograd keeps a full tensor from forward to backward, so we can't delete it. We shrink its
+    # storage instead. Reading it then could crash the process, so we also change its version, and
+    # autograd would raise "modified by an inplace operation" before it read anything.
 
-    # The weights
+    def allocate(self) -> None:
+        if not self.is_output:
+            self.weight.table.untyped_storage().resize_(self.weight.table.nbytes)
+        self.version = self.shard._version
+        _set_versions((self.weight.full,), (self.shard._version,))
 
-    def is_resharded(self) -> bool:
-        return not self.is_unsharded and self.finish_all_gather is None
+    def free(self) -> None:
+        version, self.version = self.version, None
+        if self.weight.full._version != version:
+            raise RuntimeError("a full weight was changed in place, so change model.parameters()")
+        _set_versions((self.weight.full,), (self.weight.full._version + 1,))
+        if not self.is_output:
+            self.weight.table.untyped_storage().resize_(0)
 
-    def start_all_gather(self) -> None:
-        """The result arrives in a buffer, so a full tensor is either complete or has no memory."""
-        if not self.shards or not self.is_resharded():
-            return
-        # load_state_dict(assign=True) may have put new shards into the model.
-        self.shards = [module._parameters.get(name) for (module, name), *_ in self.places]
-        with _outside_autograd():
-            local = [shard.to_local() for shard in self.shards]
-            if self.dtype:
-                local = [shard.to(self.dtype_for(shard)) for shard in local]
-            shapes = [shard.shape for shard in self.shards]
-            self.finish_all_gather = self.collectives.all_gather(local, shapes, tag=self.index)
+    def trains(self) -> bool:
+        return self.weight is not None and self.shard.requires_grad
 
-    def cancel_prefetch(self) -> None:
-        finish, self.finish_all_gather = self.finish_all_gather, None
-        if finish:
-            finish([])  # waits, and unpacks into nothing
-
-    def unshard(self) -> None:
-        """Waits for the all-gather, and puts the full tensors into the model."""
-        finish, self.finish_all_gather = self.finish_all_gather, None
-        if finish:
-            with _outside_autograd():
-                self.allocate_fulls()
-                finish([full.data for full in self.fulls])
-            self.is_unsharded = True
-            self.versions = [shard._version for shard in self.shards]
-            _set_versions(self.fulls, self.versions)
-        for shard, full, places in zip(self.shards, self.fulls, self.places, strict=True):
-            full.requires_grad = shard.requires_grad
-            for module, name in places:
-                _install(module, name, full)
-        self.required_grad = [full.requires_grad for full in self.fulls]
-
-    def reshard(self, *_hook_arguments: Any) -> None:
-        """Puts the shards back into the model, and frees the full tensors."""
-        self.cancel_prefetch()
-        if not self.is_unsharded:
-            return
-        self.is_unsharded = False
-        self.install_shards()
-        was_written_to = [full._version for full in self.fulls] != self.versions
-        for shard, full, before in zip(self.shards, self.fulls, self.required_grad, strict=True):
-            if full.requires_grad != before:  # someone froze or unfroze `model.head.weight`
-                shard.requires_grad = full.requires_grad
-        _free([full for full in self.fulls if full not in self.protected])
-        if was_written_to:
-            raise RuntimeError(
-                "an unsharded weight was changed in place, and stage 3 would lose the change, "
-                "so make it on model.parameters(), outside forward"
-            )
-
-    def install_shards(self) -> None:
-        """Makes the shards the model's parameters again, without freeing the full tensors."""
-        for shard, full, places in zip(self.shards, self.fulls, self.places, strict=False):
-            for module, name in places:
-                _drop_full_attribute(module, name)
-                if module._parameters[name] is full:
-                    _install(module, name, shard)
-
-    def keep_fulls_as_attributes(self, only_under_no_grad: bool) -> None:
-        """Lets a loss use the root's full tensors, while `parameters()` finds the shards."""
-        for full, places in zip(self.fulls, self.places, strict=False):
-            for module, name in places:
-                if only_under_no_grad:
-                    _ShardsOrFulls.of(module).fulls[name] = full
-                else:
-                    vars(module)[name] = full  # `module.name` looks here first
-
-    # The gradients
-
-    @torch.no_grad()
-    def start_reduce_scatter(self) -> Callable[[], None]:
-        """Takes the local gradients off the full tensors. Returns the function that finishes."""
-        self.needs_reduce = False
-        local = self.take_local_gradients()
-        if not local:
-            return lambda: None
-        params = list(local)
-        finish = self.collectives.reduce_scatter(list(local.values()), like=params, tag=self.index)
-        for param in params:
-            param.grad = None
-
-        def receive() -> None:
-            for param, mean in zip(params, finish(), strict=True):
-                if mean is None:  # no rank used this parameter
-                    continue
-                if param.grad is not None:  # from a term of the loss that is on the shard itself
-                    mean += self.sharding.shard_of(param.grad)
-                param.grad = self.sharding.as_dtensor(mean, like=param)
-                for hook in (param._post_accumulate_grad_hooks or {}).values():  # as autograd would
-                    hook(param)
-
-        return receive
-
-    @torch.no_grad()
-    def keep_local_gradients(self) -> None:
-        """Under `no_sync`, they wait in the shards' `.grad` too, where `zero_grad` will find them.
-
-        A DTensor that is "partial" means: the true value is the mean of what the ranks hold.
-        """
-        for param, local in self.take_local_gradients().items():
-            if local is not None:
-                param.grad = DTensor.from_local(local, param.device_mesh, [Partial("avg")])
-
-    def take_local_gradients(self) -> dict[Any, Tensor | None]:
-        """For each shard that trains, all that this rank has to contribute to its gradient."""
-        if self.is_unsharded and self.versions != [shard._version for shard in self.shards]:
+    def take_local_gradient(self) -> Tensor | None:
+        if self.version not in (None, self.shard._version):
             raise RuntimeError("the weights have changed since forward, so run the model again")
-        if any(shard._backward_hooks for shard in self.shards):
-            raise RuntimeError("stage 3 can't run register_hook, so change .grad after backward")
-        local = {}
-        for shard, full in zip(self.shards, self.fulls, strict=True):
-            if shard.requires_grad:
-                local[shard] = self.sharding.local_gradient(shard.grad, plus=full.grad)
-            full.grad = None
+        if self.shard._backward_hooks or self.shard._post_accumulate_grad_hooks:
+            raise RuntimeError("stage 3 can't run a gradient hook, so change .grad after backward")
+        local = self.weight.add_up(self.shard.grad, self.weight.full.grad)
+        self.weight.full.grad = self.shard.grad = None
         return local
 
-    def has_local_gradients(self) -> bool:
-        return any(full.grad is not None for full in self.fulls)
 
-    def forget_backward(self) -> None:
-        self.needs_reduce = False
-        for full in self.fulls:
-            full.grad = None
-        self.reshard()
-
-    # The memory of the full tensors
-
-    def protect(self, outputs: list[Tensor]) -> None:
-        """A module may return a weight or a view of one, as a table of positions does."""
-        storages = {one.untyped_storage() for one in outputs if one.layout == torch.strided}
-        self.protected.update(full for full in self.fulls if full.untyped_storage() in storages)
-
-    def dtype_for(self, shard: Tensor) -> torch.dtype:
-        return self.dtype if self.dtype and shard.is_floating_point() else shard.dtype
-
-    def allocate_fulls(self) -> None:
-        needed = [(shard.device, self.dtype_for(shard)) for shard in self.shards]
-        if [(full.device, full.dtype) for full in self.fulls] != needed:
-            self.fulls = [self.new_full(shard) for shard in self.shards]
-        for full in self.fulls:
-            storage = full.untyped_storage()
-            if storage.nbytes() == 0:
-                storage.resize_(full.nbytes)
-
-    def new_full(self, shard: Tensor) -> Tensor:
-        empty = torch.empty(shard.shape, dtype=self.dtype_for(shard), device=shard.device)
-        full = nn.Parameter(empty, requires_grad=_can_have_gradient(shard))
-        if full.requires_grad:
-            full.grad_dtype = shard.dtype  # gradients add up in full precision
-            full.register_post_accumulate_grad_hook(lambda _: self.on_gradient())
-        return full
-
-
-def _shard_into_units(
-    model: nn.Module,
-    blocks: Iterable[nn.Module],
-    collectives: "_Collectives",
-    dtype: torch.dtype | None,
-) -> dict[nn.Module, _Unit]:
-    """Replaces each parameter by its shard. Returns the unit of the model and of each block."""
-    modules = dict.fromkeys([model, *blocks])
-    units = {module: _Unit(index, collectives, dtype) for index, module in enumerate(modules)}
+def _shard_parameters(model: nn.Module, units: dict[nn.Module, _Unit]) -> None:
+    """Replaces each parameter by this rank's shard. One that is in two blocks goes to the root."""
     places, users = defaultdict(list), defaultdict(set)
 
     def visit(module: nn.Module, unit: _Unit) -> None:
-        unit = units.get(module, unit)  # the innermost block that we are in
+        unit = units.get(module, unit)
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             places[param].append((module, name))
             users[param].add(unit)
@@ -974,395 +829,53 @@ def _shard_into_units(
             visit(child, unit)
 
     visit(model, units[model])
-    sharding = collectives.sharding
     for param in places:
-        collectives.broadcast(param)
-        rows = sharding.rows(param.detach()).clone()
-        shard = nn.Parameter(sharding.as_dtensor(rows, like=param), param.requires_grad)
+        unit = users[param].pop() if len(users[param]) == 1 else units[model]
+        weight = _Weight(param.detach(), unit.mesh)
+        shard = nn.Parameter(weight.as_dtensor(weight.shard.clone()), param.requires_grad)
         for module, name in places[param]:
             setattr(module, name, shard)
-        unit = users[param].pop() if len(users[param]) == 1 else units[model]
-        unit.shards.append(shard)
-        unit.places.append(places[param])
-    return units
+        unit.slots.append(_Slot(places[param]))
 
 
-# Which rank owns which rows
+@torch.inference_mode(False)  # or they could never train
+def _make_full_tensors(unit: _Unit) -> _Bucket:
+    owner = weakref.proxy(unit)  # Python's collector can't free a cycle through a tensor's hook
+    for slot in unit.slots:
+        is_float = slot.shard.is_floating_point()
+        dtype = unit.dtype if unit.dtype and is_float else slot.shard.dtype
+        empty = torch.empty(slot.shard.shape, dtype=dtype, device=slot.shard.device)
+        slot.weight = _Weight(nn.Parameter(empty, requires_grad=is_float), unit.mesh)
+        if is_float:
+            slot.weight.full.grad_dtype = slot.shard.dtype  # gradients add up in full precision
+            slot.weight.full.register_post_accumulate_grad_hook(lambda _: owner.on_gradient())
+    return _Bucket([slot.weight for slot in unit.slots], unit.tag)
 
 
-class _Sharding:
-    """Shards a tensor by rows, as `torch.chunk` does. 5 rows on 4 ranks are 2 + 2 + 1 + 0."""
+def _cast(inputs: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None or all(t.dtype == dtype for t in _tensors_in(inputs) if t.is_floating_point()):
+        return inputs  # as they are, since the module may add to a list among them
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
 
-    def __init__(self, group: dist.ProcessGroup | None, device_type: str | None = None) -> None:
-        self.group, self.has_group, self.device_type = group, dist.is_initialized(), device_type
-        self.rank = dist.get_rank(group) if self.has_group else 0
-        self.size = dist.get_world_size(group) if self.has_group else 1
-        self.meshes: dict[str, DeviceMesh] = {}
-        self.specs: dict[Any, Any] = {}
 
-    def __deepcopy__(self, _memo: Any) -> "_Sharding":
-        return self  # a copy of a model is on the same ranks, and a process group can't be copied
+# Working with autograd. None of these functions of torch's has a public name.
 
-    def rows(self, full: Tensor) -> Tensor:
-        """A view of this rank's rows."""
-        if full.ndim == 0:  # a scalar has no rows, so every rank keeps it
-            return full
-        each = self.rows_each(full.shape)
-        return full[self.rank * each : (self.rank + 1) * each]
-
-    def rows_each(self, shape: torch.Size) -> int:
-        return math.ceil(shape[0] / self.size)
-
-    def local_gradient(self, grad: Tensor | None, plus: Tensor | None = None) -> Tensor | None:
-        """Turns what is in a `.grad` into this rank's term of the mean, and adds `plus` to it.
-
-        That is how micro-batches add up. Lesson 5 keeps the old shard beside `.grad`, and we can't.
-        So we put N x the old shard into our own rows of the new local gradient. No other rank adds
-        to those rows, so the next reduce-scatter gives (sum of new + N x old) / N = mean + old.
-        """
-        if plus is not None and plus.is_sparse:
-            raise ValueError("ZeRO can't shard a sparse gradient, so use sparse=False, or DDP")
-        if isinstance(grad, DTensor) and grad.placements != (Partial("avg"),):
-            shard = self.shard_of(grad)
-            full = shard.new_zeros(grad.shape) if plus is None else plus
-            self.rows(full).add_(shard, alpha=self.size if full.ndim > 0 else 1)
-            return full
-        local = grad.to_local() if isinstance(grad, DTensor) else grad
-        if local is None:
-            return plus
-        if plus is not None:
-            local.add_(plus)
-        return local
-
-    @torch.no_grad()
-    def shard_of(self, grad: DTensor) -> Tensor:
-        if grad.placements != _by_rows(grad):  # the caller's own arithmetic can bring that about
-            grad = grad.redistribute(placements=_by_rows(grad))
-        return grad.to_local()
-
-    def as_dtensor(self, shard: Tensor, like: Tensor) -> DTensor:
-        """Labels `shard` as this rank's rows of a tensor shaped like `like`. Nothing is sent."""
-        key = (like.shape, shard.dtype, shard.device)
-        if key not in self.specs:  # from_local is slow, so we keep the description that it makes
-            mesh = self.mesh(self.device_type or like.device.type)
-            stride = torch.empty(like.shape, device="meta").stride()
-            made = DTensor.from_local(shard, mesh, _by_rows(like), shape=like.shape, stride=stride)
-            self.specs[key] = made._spec
-        return DTensor(shard, self.specs[key], requires_grad=False)
-
-    def mesh(self, device_type: str) -> DeviceMesh:
-        if device_type not in self.meshes:
-            group: Any = self.group or dist.group.WORLD
-            self.meshes[device_type] = DeviceMesh.from_group(group, device_type)
-        return self.meshes[device_type]
-
-
-class _ShardGrads(dict, MutableMapping):
-    """`ZeroOptimizer.shard_grads`: a dict that passes each change on to the parameter's `.grad`."""
-
-    def __init__(self, sharding: _Sharding, shards: dict[Tensor, Tensor]) -> None:
-        super().__init__(shards)
-        self.sharding = sharding
-
-    def __setitem__(self, param: Tensor, shard: Tensor) -> None:
-        super().__setitem__(param, shard)
-        param.grad = self.sharding.as_dtensor(shard, param) if self.sharding.has_group else shard
-
-    def __delitem__(self, param: Tensor) -> None:
-        super().__delitem__(param)
-        param.grad = None
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)  # a copy is a plain dict
-
-    # dict's own methods would bypass the two above.
-    update, pop = MutableMapping.update, MutableMapping.pop
-    popitem, clear = MutableMapping.popitem, MutableMapping.clear
-
-
-def _by_rows(tensor: Tensor) -> tuple[Shard | Replicate]:
-    return (Shard(0),) if tensor.ndim > 0 else (Replicate(),)
-
-
-# Packing many tensors into one collective
-
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-
-class _Collectives:
-    """The reduce-scatter and the all-gather that every stage uses, and a broadcast to start with.
-
-    One collective carries many tensors, in a buffer that has a piece for each rank. Here are A with
-    5 rows and B with 2, on 3 ranks. A dot is padding, which makes the pieces equally long:
-
-                          A        B     used         tag
-        rank 0's piece    a0 a1    b0    1  1   .  .  7
-        rank 1's piece    a2 a3    b1    1  1   .  .  7
-        rank 2's piece    a4 .     .     1  1   .  .  7
-
-    Only a reduce-scatter has the flags, by which the sender says that it used A and B. The tag
-    names the bucket or unit, so that ranks which are out of step raise an error. The last padding
-    makes a piece a multiple of 16 bytes, for which NCCL is faster.
-
-    gloo's own two collectives are wasteful: its reduce-scatter is an all-reduce inside, and its
-    all-gather copies twice. So on gloo, each rank sends the others their pieces in an all-to-all.
-
-    `reduce_scatter` and `all_gather` return at once, with a function that waits and unpacks.
-    """
-
-    def __init__(self, sharding: _Sharding) -> None:
-        self.sharding = sharding
-        self.group, self.rank, self.size = sharding.group, sharding.rank, sharding.size
-        self.first_tag = 0
-
-    def __deepcopy__(self, _memo: Any) -> "_Collectives":
-        return self  # as for `_Sharding`
-
-    def reduce_scatter(
-        self, grads: Sequence[Tensor | None], like: Sequence[Tensor], tag: int
-    ) -> Callable[[], list[Tensor | None]]:
-        """Gives this rank's shard of each mean gradient, or None where no rank had a gradient."""
-        # 1. Pack. Each gradient becomes a column of the picture above, in fp32 or wider.
-        dtype = functools.reduce(torch.promote_types, [p.dtype for p in like], torch.float32)
-        device, columns = like[0].device, []
-        for grad, param in zip(grads, like, strict=True):
-            full = torch.zeros(param.shape, device=device) if grad is None else grad
-            columns.append(self.as_column(full if full.dtype == dtype else full.to(dtype)))
-        used = [grad is not None for grad in grads]
-        tag = (self.first_tag + tag) % (2**24 // self.size)  # so that its sum is exact in fp32
-        padding = -(sum(column.size(1) for column in columns) + len(used) + 1) % 4
-        flags = torch.tensor([*used, *[0] * padding, tag], dtype=dtype)
-        columns.append(flags.to(device, non_blocking=True).expand(self.size, -1))
-        widths = [column.size(1) for column in columns]
-
-        # 2. Send.
-        sum_pieces = self.start_sum(columns)
-
-        # 3. Unpack.
-        def finish() -> list[Tensor | None]:
-            total = sum_pieces()
-            _check_in_step(total[-1] == tag * self.size)
-            *means, mean_flags = total.div_(self.size).split(widths)
-            shards: list[Tensor | None] = []
-            for index, (mean, param) in enumerate(zip(means, like, strict=True)):
-                if used[index] or mean_flags[index] != 0:
-                    flat = mean if param.is_complex() else mean.real
-                    shards.append(self.as_shard(flat.to(param.dtype), param.shape))
-                else:
-                    shards.append(None)
-            return shards
-
-        return finish
-
-    def start_sum(self, columns: list[Tensor]) -> Callable[[], Tensor]:
-        """Joins the columns into pieces. The result is the sum of this rank's piece over all."""
-        if not self.is_on_gloo(columns[0]):
-            pieces = torch.cat(columns, dim=1)
-            total = torch.empty_like(pieces[0])
-            work: Any = _reduce_scatter(
-                _as_real(total), _as_real(pieces.view(-1)), group=self.group, async_op=True
-            )
-
-            def wait() -> Tensor:
-                work.wait()
-                return total
-
-            return wait
-        others = [rank for rank in range(self.size) if rank != self.rank]
-        outgoing = torch.cat([column[rank] for rank in others for column in columns])
-        work, arrived = self.all_to_all(outgoing, "reduce-scatter")
-
-        def finish() -> Tensor:
-            work.wait()
-            total = sum(arrived[1:], start=arrived[0])
-            parts = total.split([column.size(1) for column in columns])
-            for part, column in zip(parts, columns, strict=True):
-                part += column[self.rank]
-            return total
-
-        return finish
-
-    def all_gather(
-        self, shards: Sequence[Tensor], shapes: Sequence[torch.Size], tag: int
-    ) -> Callable[[list[Tensor]], None]:
-        """Its result fills the full tensors that it is given, which have those `shapes`."""
-        # 1. Pack this rank's piece, as bytes, so that the shards may have any mix of dtypes.
-        parts = []
-        for shard, shape in zip(shards, shapes, strict=True):
-            parts.append(_padded(_as_bytes(shard), self.width(shape) * shard.itemsize))
-        widths = [part.numel() for part in parts]
-        tail = _as_bytes(torch.full((1,), self.first_tag + tag, device=shards[0].device))
-        piece = torch.cat([*parts, tail.new_zeros(-(sum(widths) + len(tail)) % 16), tail])
-
-        # 2. Send.
-        on_gloo = self.is_on_gloo(piece)
-        work: Any
-        if on_gloo:
-            outgoing = piece.expand(self.size - 1, -1).reshape(-1)
-            work, arrived = self.all_to_all(outgoing, "all-gather")
-        else:
-            arrived = piece.new_empty(self.size, len(piece))
-            work = _all_gather(arrived.view(-1), piece, group=self.group, async_op=True)
-
-        # 3. Unpack.
-        def finish(fulls: list[Tensor]) -> None:
-            work.wait()
-            _check_in_step((arrived[:, -len(tail) :] == tail).all())
-            columns = arrived[:, : sum(widths)].split(widths, dim=1)
-            for index, full in enumerate(fulls):
-                flat = _as_bytes(full)
-                padded = _padded(flat, self.size * widths[index])  # a copy only if it needs padding
-                table = padded.view(self.size, widths[index])
-                if on_gloo:
-                    shards_by_rank = list(columns[index].unbind())
-                    shards_by_rank.insert(self.rank, parts[index])  # our own never left
-                    for row, shard in zip(table.unbind(), shards_by_rank, strict=True):
-                        row.copy_(shard)
-                else:
-                    table.copy_(columns[index])
-                if padded is not flat:
-                    flat.copy_(padded[: flat.numel()])
-
-        return finish
-
-    def refresh(self, params: list[Tensor], tag: int) -> Callable[[], None]:
-        """All-gathers full weights of which each rank has updated only its own rows."""
-        weights = [param.detach() for param in params]
-        shards = [self.sharding.rows(weight) for weight in weights]
-        finish = self.all_gather(shards, [weight.shape for weight in weights], tag)
-        return functools.partial(finish, weights)
-
-    def refresh_in_place(self, param: Tensor) -> Callable[[], None]:
-        full, shard = _as_bytes(param.data), _as_bytes(self.sharding.rows(param.data))
-        work: Any = _all_gather(full, shard, group=self.group, async_op=True)
-        return work.wait
-
-    def all_to_all(self, outgoing: Tensor, purpose: str) -> tuple[Any, Tensor]:
-        """Sends a piece to each other rank. Returns the handle, and where theirs will arrive."""
-        arrived = torch.empty_like(outgoing).view(self.size - 1, -1)
-        sizes = [0 if rank == self.rank else arrived.size(1) for rank in range(self.size)]
-        with torch.profiler.record_function(f"{purpose} as all-to-all"):  # its name in traces
-            work = dist.all_to_all_single(
-                arrived.view(-1), outgoing, sizes, sizes, self.group, async_op=True
-            )
-        return work, arrived
-
-    def is_on_gloo(self, tensor: Tensor) -> bool:
-        backends = dist.get_backend_config(self.group)
-        return self.size > 1 and f"{tensor.device.type}:gloo" in backends
-
-    # From a tensor to a column of the picture, and back
-
-    def as_column(self, full: Tensor) -> Tensor:
-        """[N, width], where row r is rank r's shard, flattened and padded. A view, if it can be."""
-        if full.ndim == 0:
-            return full.expand(self.size, 1)
-        width = self.width(full.shape)
-        return _padded(full.flatten(), self.size * width).view(self.size, width)
-
-    def as_shard(self, flat: Tensor, shape: torch.Size) -> Tensor:
-        """The reverse of `as_column` for this rank's row: it shapes it, and drops the padding."""
-        if not shape:
-            return flat.view(())
-        each = self.sharding.rows_each(shape)
-        mine = min(each, max(0, shape[0] - self.rank * each))
-        return flat.view(each, *shape[1:])[:mine]
-
-    def width(self, shape: torch.Size) -> int:
-        """The elements in rank 0's shard, which is the largest."""
-        return self.sharding.rows_each(shape) * shape[1:].numel() if shape else 1
-
-    # Agreeing with rank 0
-
-    def broadcast(self, tensor: Tensor) -> None:
-        """Gives every rank rank 0's values, laid out by rows."""
-        if isinstance(tensor, DTensor):
-            raise ValueError("the model is sharded already, so use FSDP2 and not ZeRO with it")
-        if not tensor.is_contiguous():
-            tensor.data = tensor.data.contiguous()
-        if self.size > 1 and not tensor.is_meta:
-            dist.broadcast(_as_bytes(tensor.detach()), group=self.group, group_src=0)
-
-    def agree_on_tags(self, device: torch.device) -> None:
-        """Starts the tags at an arbitrary number, so that those of two optimizers differ."""
-        first = torch.tensor(id(self) // 16, device=device)
-        self.broadcast(first)
-        self.first_tag = int(first)
-
-    def order_on_rank_0(self, params: list[Tensor], ready: list[Tensor]) -> list[Tensor]:
-        """Sorts `params` as they come in rank 0's `ready`. Those that it lacks go last."""
-        position = {param: index for index, param in enumerate(ready)}
-        keys = torch.tensor([position.get(param, len(ready)) for param in params])
-        keys = keys.to(params[0].device)
-        self.broadcast(keys)
-        return [params[index] for index in keys.argsort(stable=True).tolist()]
-
-
-class _InFlight:
-    """Leaves one collective running while we compute, and waits only when another replaces it."""
-
-    def __init__(self) -> None:
-        self.pending: Callable[[], None] | None = None
-
-    def replace(self, finish: Callable[[], None]) -> None:
-        self.finish()
-        self.pending = finish
-
-    @torch.no_grad()
-    def finish(self) -> None:
-        pending, self.pending = self.pending, None
-        if pending:
-            pending()
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _padded(flat: Tensor, length: int) -> Tensor:
-    return nn.functional.pad(flat, (0, length - flat.numel())) if flat.numel() < length else flat
-
-
-# Working with autograd
+_set_versions = torch._C._autograd._unsafe_set_version_counter
 
 
 class _BackwardWatch:
-    """Knows whether a backward is running, and calls a function when it ends.
+    """Knows whether a backward is running, and calls a function when it ends."""
 
-    None of the autograd functions in here has a public name.
-    """
-
-    def __init__(self) -> None:
-        # A weak reference to our callback. If backward raises an error, autograd drops the callback
-        # without calling it, and so we know that that backward is over too.
-        self.callback: weakref.ref | None = None
+    # A weak reference to our callback. If backward raises an error, autograd drops the callback
+    # without calling it, and so we know that that backward is over too.
+    callback: weakref.ref | None = None
 
     def is_running(self) -> bool:
         # An accelerator's backward has its own thread, which may drop the callback a little late.
         is_in_autograd = torch._C._current_graph_task_id() != -1
         return is_in_autograd and self.callback is not None and self.callback() is not None
 
-    def has_just_failed(self) -> bool:
-        """True once for each backward that has raised an error."""
-        if self.callback is None or self.is_running():
-            return False
-        self.callback = None
-        return True
-
-    def call_at_end(self, function: Callable[[], None]) -> bool:
-        """Call this from a hook. Returns False, and does nothing, after a backward's first call."""
-        if self.is_running():
-            return False
-        self.queue(function)
-        return True
-
-    def queue(self, function: Callable[[], None]) -> None:
+    def call_at_end(self, function: Callable[[], None]) -> None:
         def at_end() -> None:
             # Reentrant recompute runs a backward inside an operation of the real one. If that is
             # the one that has ended, we start again after the operation, in the real backward.
@@ -1374,7 +887,7 @@ class _BackwardWatch:
 
             def after_operation(*_: Any) -> None:
                 handle.remove()
-                self.queue(function)
+                self.call_at_end(function)
 
             handle = operation.register_hook(after_operation)
             self.callback = weakref.ref(after_operation)
@@ -1392,43 +905,28 @@ def _without_sync(owner: _Reducer | _Schedule) -> Iterator[None]:
         owner.sync = before
 
 
-@contextmanager
-def _outside_autograd() -> Iterator[None]:
-    """A tensor that was made under inference_mode could never be used for training."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 def _hook_while_alive(reducer: _Reducer, param: Tensor) -> None:
     """Hooks a parameter for as long as its optimizer lives. If it has several, the newest acts."""
-    if not _can_have_gradient(param):
+    if not param.is_floating_point():
         return
-    owners, me = vars(param).setdefault("zero_owners", []), id(reducer)
+    owners, me = vars(param).setdefault("_zero_owners", []), id(reducer)
     owners.append(me)
-    weak_reducer = weakref.proxy(reducer)
-
-    def before(_: Tensor) -> None:
-        if owners[-1] == me:
-            weak_reducer.before_gradient(param)
-
-    def after(_: Tensor) -> None:
-        if owners[-1] == me:
-            weak_reducer.after_gradient(param)
-
-    required = param.requires_grad  # a frozen parameter is hooked too, in case it is unfrozen
-    param.requires_grad = True
-    handles = [param.register_hook(before), param.register_post_accumulate_grad_hook(after)]
+    weak = weakref.proxy(reducer)
+    required, param.requires_grad = param.requires_grad, True  # a frozen one may be unfrozen later
+    before = param.register_hook(lambda _: weak.before_gradient() if owners[-1] == me else None)
+    after = param.register_post_accumulate_grad_hook(
+        lambda one: weak.after_gradient(one) if owners[-1] == me else None
+    )
     param.requires_grad = required
-    for handle in handles:
-        weakref.finalize(reducer, handle.remove)
-    weakref.finalize(reducer, owners.remove, me)
+    for undo in (before.remove, after.remove, functools.partial(owners.remove, me)):
+        weakref.finalize(reducer, undo)
 
 
-def _graph_nodes(outputs: list[Tensor]) -> list[Any]:
-    """The operations of backward that take the gradients of these tensors."""
+def _before_backward_of(outputs: list[Tensor], hook: Callable) -> None:
     # Changing a view in place removes its operation from the graph, but not that of its base.
-    bases = [tensor._base for tensor in outputs if tensor._base is not None]
-    return [tensor.grad_fn for tensor in outputs + bases if tensor.grad_fn is not None]
+    for tensor in outputs + [one._base for one in outputs if one._base is not None]:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(hook)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -1442,90 +940,35 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def _install(module: nn.Module, name: str, param: nn.Parameter) -> None:
-    _drop_full_attribute(module, name)
-    if type(module).__setattr__ is nn.Module.__setattr__:  # then this does the same, much faster
-        module._parameters[name] = param
-    else:  # nn.LSTM, for one, keeps track of its weights there
-        setattr(module, name, param)
+# Agreeing with rank 0, and guards
 
 
-def _drop_full_attribute(module: nn.Module, name: str) -> None:
-    vars(module).pop(name, None)
-    if isinstance(module._parameters, _ShardsOrFulls):
-        module._parameters = dict(module._parameters.items())
+def _mesh(group: Any, device_type: str) -> DeviceMesh:
+    return DeviceMesh.from_group(group or dist.distributed_c10d._get_default_group(), device_type)
 
 
-class _ShardsOrFulls(dict):
-    """Stands in for a root module's `_parameters`, after a forward under `no_grad`.
-
-    A validation loss may need the full `head.weight`. But no backward will follow to reshard it,
-    and later code, such as an optimizer's constructor, needs the shard. So we go by the grad mode.
-    """
-
-    fulls: dict[str, Tensor]
-
-    def __getitem__(self, name: str) -> Any:  # `module.name` calls this, and `parameters()` doesn't
-        shard = super().__getitem__(name)
-        return shard if torch.is_grad_enabled() else self.fulls.get(name, shard)
-
-    @staticmethod
-    def of(module: nn.Module) -> "_ShardsOrFulls":
-        if not isinstance(module._parameters, _ShardsOrFulls):
-            module._parameters = _ShardsOrFulls(module._parameters)
-            module._parameters.fulls = {}
-        return module._parameters
-
-    @staticmethod
-    def use_fulls(module: nn.Module, _inputs: Any) -> None:
-        """A pre-forward hook: to train on such a forward's output, the head needs them too."""
-        if isinstance(module._parameters, _ShardsOrFulls) and torch.is_grad_enabled():
-            vars(module).update(module._parameters.fulls)
+def _copy_from_rank_0(tensors: Iterable[Tensor], group: dist.ProcessGroup | None) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, DTensor):
+            raise ValueError("the model is sharded already, so use FSDP2 and not ZeRO with it")
+        if tensor.is_complex() and tensor.requires_grad:
+            raise ValueError("ZeRO can't train a complex weight, so store its view_as_real")
+        if not tensor.is_meta:
+            tensor.data = tensor.data.contiguous()
+            dist.broadcast(tensor.data.view(-1).view(torch.uint8), group=group, group_src=0)
 
 
-def _free(fulls: list[Tensor]) -> None:
-    for full in fulls:
-        full.untyped_storage().resize_(0)
-    # Reading a tensor that has no storage can crash the process. But autograd first checks a saved
-    # tensor's version. So we change that until the next unshard, and autograd would raise
-    # "modified by an inplace operation" instead.
-    _set_versions(fulls, [full._version + 1 for full in fulls])
-
-
-def _set_versions(tensors: list[Tensor], versions: list[int]) -> None:
-    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
-
-
-def _can_have_gradient(param: Tensor) -> bool:
-    return param.is_floating_point() or param.is_complex()
-
-
-# Guards
-
-
-class _ElementwiseCheck:
-    """Tries each group's settings on a small tensor, whole and in two shards, and compares."""
-
-    def __init__(self, make: Callable[[list[dict]], Optimizer]) -> None:
-        self.make = make
-        self.checked: set[Tensor] = set()
-
-    def check(self, groups: list[dict]) -> None:
-        for group in groups:
-            new = [one for one in group["params"] if one.requires_grad and one not in self.checked]
-            # An optimizer may choose its rule by the number of dims. A scalar is never sharded.
-            for ndim in {param.ndim for param in new} - {0}:
-                self.compare(group, (8,) + (3,) * (ndim - 1), new[0].device)
-            self.checked.update(new)
-
-    def compare(self, group: dict, shape: tuple[int, ...], device: torch.device) -> None:
-        generator = torch.Generator().manual_seed(0)
+def _check_elementwise(make: Callable[[list[dict]], Optimizer], group: dict[str, Any]) -> None:
+    """Tries a group's settings on a small tensor, whole and in two shards, and compares."""
+    # An optimizer may choose its rule by the number of dims. A scalar is never sharded.
+    for ndim, device in {(one.ndim, one.device) for one in group["params"] if one.ndim}:
+        generator, shape = torch.Generator().manual_seed(0), (8,) + (3,) * (ndim - 1)
         start, *grads = 10 * torch.randn(6, *shape, generator=generator, device="cpu").to(device)
         start[::2] = 0  # in these rows, even a tiny update isn't rounded away
         results = []
         for rows in (slice(0, 8), slice(0, 3), slice(3, 8)):
             weight = start[rows].clone()
-            optimizer = self.make([{**group, "params": [weight], "lr": 0.1}])
+            optimizer = make([{**group, "params": [weight], "lr": 0.1}])
             with suppress(TypeError):  # LBFGS can't step without the whole loss
                 for grad in grads:
                     weight.grad = grad[rows].clone()
@@ -1534,59 +977,19 @@ class _ElementwiseCheck:
         if len(results) == 3:
             whole, sharded = results[0][::2], torch.cat(results[1:])[::2]
             if not (whole - sharded).norm() > 1e-4 * whole.norm():
-                return
+                continue
         raise ValueError(
             f"{type(optimizer).__name__} is not element-wise, so it can't work on shards; "
             "use no ZeroOptimizer for any of the model's parameters, and take DDP or stage 3"
         )
 
 
-class _UnclearedCheck:
-    """Warns once if a step meets gradients that the step before has used."""
-
-    def __init__(self) -> None:
-        self.used: dict[Tensor, tuple[weakref.ref, int]] = {}  # each gradient, and its version
-        self.added_to: set[Tensor] = set()  # parameters whose used gradient a backward has met
-        self.has_warned = False
-
-    def after_step(self, params: list[Tensor]) -> None:
-        self.used, self.added_to = {}, set()
-        for param in params:
-            if param.grad is not None and not self.has_warned:
-                self.used[param] = (weakref.ref(param.grad), param.grad._version)
-
-    def before_gradient(self, param: Tensor) -> None:
-        if param.grad is None:
-            self.added_to.discard(param)
-        elif self.is_as_the_step_left_it(param, param.grad):
-            self.added_to.add(param)
-
-    def before_step(self, params: list[Tensor]) -> None:
-        for param in params:
-            if param.grad is None:
-                continue
-            if param in self.added_to or self.is_as_the_step_left_it(param, param.grad):
-                self.has_warned = True
-                message = "this step reuses the last step's gradients, so call zero_grad() between"
-                warnings.warn(f"{message} steps: ZeroOptimizer.step doesn't", stacklevel=4)
-                return
-
-    def is_as_the_step_left_it(self, param: Tensor, grad: Tensor) -> bool:
-        if param not in self.used:
-            return False
-        used, version = self.used[param]
-        if used() is not grad or grad._version != version:
-            return False
-        # Zeroing a gradient through `.data` leaves its version alone.
-        return bool((grad.to_local() if isinstance(grad, DTensor) else grad).any())
-
-
 def _check_can_shard(blocks: list[nn.Module], device_type: str) -> None:
     for block in blocks:
         if not isinstance(block, nn.Module) or type(block) in (nn.ModuleList, nn.ModuleDict):
             raise ValueError("blocks must be modules that forward calls, so pass [*model.layers]")
-    if not dist.is_initialized():
-        raise ValueError("stage 3 needs a process group, even of one rank, so start one first")
+    if set(blocks) & {inner for block in blocks for inner in list(block.modules())[1:]}:
+        raise ValueError("one block is inside another, so list only the outer one")
     if device_type == "meta":
         raise ValueError("the model is on the meta device, so give device_type")
 

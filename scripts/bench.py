@@ -62,13 +62,13 @@ BATCH = {"inputs": TOKENS, "labels": TOKENS.roll(-1, 1)}
 TORCH_ZERO = "torch ddp + ZeroRedundancyOptimizer"
 Step = Callable[[], Any]
 # Runs a command in a network of its own, whose loopback carries 1 Gbit/s. It needs Linux.
-_SLOW = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 512k latency 2s"
-_ON_A_SLOW_LINK = [
+SLOW = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 512k latency 2s"
+ON_A_SLOW_LINK = [
     "unshare",
     "-rn",
     "sh",
     "-c",
-    f'{_SLOW} && GLOO_SOCKET_IFNAME=lo exec "$@"',
+    f'{SLOW} && GLOO_SOCKET_IFNAME=lo exec "$@"',
     "sh",
 ]
 
@@ -126,13 +126,7 @@ def bare_loop(
 
 def train_py(**changes: Any) -> Step:
     job = train.build_job(replace(CONFIG, **changes), CPU)
-
-    def step() -> None:
-        job.step(1, BATCH)
-        if job.config.strategy in ("zero1", "zero2"):
-            job.model.state_dict()  # or the all-gather would run into the next contender's time
-
-    return step
+    return lambda: job.step(1, BATCH)
 
 
 def fresh(**changes: Any) -> Transformer:
@@ -210,7 +204,7 @@ def speed(rounds: int) -> None:
     report.say(explain.table(["a full-size step", "ms", "/ no communication"], rows))
 
 
-def _link(rounds: int, title: str) -> None:
+def link(rounds: int, title: str) -> None:
     """A step's limit is the larger of its computation alone, and an all-reduce alone."""
     gradients = torch.zeros(sum(p.numel() for p in fresh().parameters()))
     steps = contenders(length=256) | {"link": lambda: torch.distributed.all_reduce(gradients)}
@@ -218,23 +212,10 @@ def _link(rounds: int, title: str) -> None:
     # DDP does better with zero.py's 4 MB buckets than with its own 25 MB.
     ddp = DistributedDataParallel(fresh(), gradient_as_bucket_view=True, bucket_cap_mb=4)
     steps["torch ddp"] = bare_loop(ddp)
-    overlapping = nn.ModuleList([fresh(), fresh()])
-    for stage, model in enumerate(overlapping, start=1):
-        optimizer = zero.ZeroOptimizer(model.parameters(), torch.optim.AdamW, stage, **ADAMW)
-        optimizer.overlap_all_gather(model)
-        steps[f"zero.py stage {stage}, overlapped"] = bare_loop(model, optimizer)
-
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for turn in range(rounds + 1):
-        for name in random.Random(turn).sample(list(steps), len(steps)):
-            device.barrier()
-            steps[name]()  # so the timed steps start as they end, with an all-gather in flight
-            start = time.perf_counter()
-            steps[name]()
-            steps[name]()
-            if turn > 0:  # after warming up
-                seconds[name].append((time.perf_counter() - start) / 2)
-            overlapping.state_dict()  # waits for that all-gather
+    model = fresh()
+    zero.apply_zero3(model, model.layers, reshard_after_forward=False)
+    steps["zero.py stage 3, no reshard"] = bare_loop(model)
+    seconds = race(steps, rounds)
     limit = list(map(max, seconds["no communication"], seconds["link"]))
     rows = [
         [name, milliseconds(times), ratio(times, limit), ratio(times, seconds["torch ddp"])]
@@ -280,7 +261,7 @@ def moe_spread(rounds: int) -> None:
     report.say(explain.table(["8 experts on 2 ranks", "ms", "/ fsdp2", "sent"], rows))
 
 
-def _gpu(rounds: int) -> None:
+def gpu(rounds: int) -> None:
     """One rank sends nothing, so this shows what each setting costs by itself."""
     where = device.pick_device("cuda")
     base = Config(dim=1024, layers=12, heads=16, seq_len=2048, batch_size=8, dtype="bfloat16")
@@ -387,7 +368,7 @@ def spawn(
         env["MALLOC_MMAP_THRESHOLD_"] = "65536"
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     if slow_link:
-        launcher = [*_ON_A_SLOW_LINK, *launcher, "--master-addr=127.0.0.1"]
+        launcher = [*ON_A_SLOW_LINK, *launcher, "--master-addr=127.0.0.1"]
     command = [*launcher, __file__, "--worker", json.dumps([worker.__name__, *args])]
     return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -401,7 +382,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.worker:
         name, *arguments = json.loads(args.worker)
-        with device.process_group(device.pick_device("cuda") if name == "_gpu" else CPU):
+        with device.process_group(device.pick_device("cuda") if name == "gpu" else CPU):
             return globals()[name](*arguments)
     if set(args.parts) - {*parts, "gpu"} or args.rounds < 2:
         parser.error(f"choose parts from {parts} or gpu, and at least 2 rounds")
@@ -410,12 +391,11 @@ def main() -> None:
         print(spawn(2, added, 3 * args.rounds))
     if "speed" in args.parts:
         print(spawn(2, speed, args.rounds))
-    if "link" in args.parts:  # each of its rounds has three steps
-        rounds = max(2, args.rounds // 3)
-        print(spawn(2, _link, rounds, "the usual loopback"))
-        trial = [*_ON_A_SLOW_LINK, "true"]
+    if "link" in args.parts:
+        print(spawn(2, link, args.rounds, "the usual loopback"))
+        trial = [*ON_A_SLOW_LINK, "true"]
         if shutil.which("unshare") and subprocess.run(trial, capture_output=True).returncode == 0:
-            print(spawn(2, _link, rounds, "1 Gbit/s", slow_link=True))
+            print(spawn(2, link, args.rounds, "1 Gbit/s", slow_link=True))
         else:
             print("The slow link is skipped, as this machine can't make one with unshare and tc.\n")
     if "precision" in args.parts:
@@ -423,7 +403,7 @@ def main() -> None:
     if "experts" in args.parts:
         print(spawn(1, moe_alone, args.rounds), spawn(2, moe_spread, args.rounds), sep="\n")
     if "gpu" in args.parts:
-        print(spawn(1, _gpu, args.rounds))
+        print(spawn(1, gpu, args.rounds))
     if "memory" in args.parts:
         names = ("ddp", "zero1", "zero2", "zero3", "fsdp2")
         rows = [spawn(2, memory, name, size, exact_memory=True) for size in SIZES for name in names]

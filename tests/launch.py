@@ -21,7 +21,6 @@ import torch
 
 import device
 import parallel
-import zero
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU = torch.device("cpu")
@@ -123,7 +122,6 @@ def _serve(rank, ranks, store, pipe, on):
     where = device.pick_device(on)
     # Every gloo group has a thread that polls, so they must not pile up from test to test.
     parallel.build_meshes = functools.cache(parallel.build_meshes)
-    zero._second_group = functools.cache(zero._second_group)
     with device.process_group(where, init_method=store.as_uri(), timeout=DEADLINE):
         while True:
             wait([pipe])

@@ -82,28 +82,6 @@ def test_control_a_wrong_scale_is_caught_on_devices():
         check(2, "--strategy fsdp2", "wrong scale")
 
 
-def overlapping(bucket_bytes):
-    torch.manual_seed(0)
-    where = device.pick_device()
-    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 3)).to(where)
-    optimizer = zero.ZeroOptimizer(
-        model.parameters(), torch.optim.SGD, 2, bucket_bytes=bucket_bytes, lr=0.1
-    )
-    optimizer.overlap_all_gather(model)
-    for _ in range(3):
-        optimizer.zero_grad()
-        model(
-            torch.eye(4).chunk(device.world_size())[device.rank()].to(where)
-        ).square().mean().backward()
-        optimizer.step()
-    return {name: weight.cpu() for name, weight in model.state_dict().items()}
-
-
-@pytest.mark.parametrize("bucket_bytes", [1, 1000], ids=["in place", "packed"])
-def test_the_overlapped_all_gather_on_devices(bucket_bytes):
-    assert_same(on_devices(2, overlapping, bucket_bytes)[1], launch(1, overlapping, 1)[0])
-
-
 def break_the_rules():
     on_device = torch.ones(2, device=device.pick_device())
     with pytest.raises(RuntimeError, match="same device"):

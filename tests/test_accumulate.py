@@ -323,11 +323,15 @@ def test_clipping_misses_no_parameter_of_the_model_or_the_optimizer(kind):
     assert clipped == (scaled if kind == "fsdp1" else pytest.approx([5, 0.6, 0, 0, 0.8]))
 
 
-def test_a_plain_optimizer_beside_zero_is_refused():
+def with_a_plain_optimizer_beside_zero():
     model = nn.Linear(1, 1)
     mixed = [zero.ZeroOptimizer([model.bias], torch.optim.SGD), torch.optim.SGD([model.weight])]
     with pytest.raises(ValueError, match="use one for every optimizer, or else for none"):
         accumulate.clip_gradients(model, mixed)
+
+
+def test_a_plain_optimizer_beside_zero_is_refused():
+    launch(1, with_a_plain_optimizer_beside_zero)
 
 
 def warnings_about_averaging(kind):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint as recompute
 
+import accumulate
 import device
 import flags
 import train
@@ -20,7 +21,7 @@ from zero import ZeroOptimizer, apply_zero3
 
 
 class Odd(nn.Module):
-    """Tied, frozen, unused, scalar and one-row parameters, and one that only rank 0 uses."""
+    """Tied, frozen, unused, empty, scalar and one-row parameters, and one only rank 0 uses."""
 
     def __init__(self):
         super().__init__()
@@ -28,7 +29,7 @@ class Odd(nn.Module):
         self.layers[2].linear.weight = self.layers[0].linear.weight
         self.layers[1].norm.requires_grad_(False)
         self.scale = nn.Parameter(torch.tensor(0.5))
-        self.unused = nn.Linear(3, 3)
+        self.unused, self.empty = nn.Linear(3, 3), nn.Parameter(torch.empty(0))
         self.head = nn.Linear(5, 1)
 
     def forward(self, x, rank):
@@ -90,11 +91,11 @@ def random_loop(stage, kind, settings):
             with (model if stage == 3 else optimizer).no_sync() if defer else nullcontext():
                 backward(model, plain, 10 * step + index)
         expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
-        if stage < 3 and step % 2:
-            torch.testing.assert_close(optimizer.clip_grad_norm_(0.3), expected)
+        if step % 2:
+            norm = accumulate.clip_gradients(model, optimizer, 0.3)
         else:
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.3)
-            assert norm.item() == pytest.approx(expected.item(), rel=1e-5)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.3).item()
+        assert norm == pytest.approx(expected.item(), rel=1e-5)
         for one in (optimizer, reference, *schedulers):
             one.step()
     assert model.unused.weight not in optimizer.state or kind is torch.optim.Adagrad
@@ -102,7 +103,23 @@ def random_loop(stage, kind, settings):
     return whole(model), plain.state_dict()
 
 
+class Rebinding(torch.optim.Optimizer):
+    """It replaces a parameter's state in each step, and counts the steps in its groups."""
+
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr, "steps": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] += 1
+            for p in (one for one in group["params"] if one.grad is not None):
+                self.state[p] = {"sum": self.state[p].get("sum", 0) + p.grad}
+                p.sub_(self.state[p]["sum"], alpha=group["lr"] / group["steps"])
+
+
 OPTIMIZERS = [
+    (Rebinding, {}),
     (torch.optim.SGD, {"momentum": 0.9}),
     (torch.optim.AdamW, {"eps": 1e-3, "fused": True}),  # a large eps, so as not to magnify rounding
     (torch.optim.Adagrad, {"initial_accumulator_value": 0.1}),
@@ -110,16 +127,32 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize(("kind", "settings"), OPTIMIZERS, ids=["SGD", "AdamW", "Adagrad"])
+@pytest.mark.parametrize(
+    ("kind", "settings"), OPTIMIZERS, ids=["Rebinding", "SGD", "AdamW", "Adagrad"]
+)
 def test_an_ordinary_loop_gives_the_plain_optimizers_weights(stage, kind, settings):
     for got, expected in launch(3, random_loop, stage, kind, settings):
         assert_same(got, expected)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_one_process_needs_no_group(stage):
-    torch.manual_seed(0)
-    assert_same(*random_loop(stage, *OPTIMIZERS[0]))
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_one_rank(stage):
+    assert_same(*launch(1, random_loop, stage, *OPTIMIZERS[1])[0])
+
+
+def with_a_random_buffer(form):
+    model = nn.BatchNorm1d(3)
+    model.running_mean.fill_(7 + device.rank())
+    if form == "the model":
+        optimizer = ZeroOptimizer(model, torch.optim.SGD)
+    else:
+        optimizer = ZeroOptimizer([{"params": model.parameters()}], torch.optim.SGD, model=model)
+    return model.running_mean.tolist(), len(optimizer.param_groups[0]["params"])
+
+
+@pytest.mark.parametrize("form", ["the model", "groups and the model"])
+def test_given_the_model_all_ranks_start_from_rank_0s_buffers(form):
+    assert launch(2, with_a_random_buffer, form) == [([7, 7, 7], 2)] * 2
 
 
 def round_trip(stage):
@@ -214,8 +247,14 @@ def test_buckets_follow_the_order_of_the_first_backward():
     assert launch(2, gradients_held_late_in_backward) == [[7, 0]] * 2
 
 
+@pytest.fixture
+def one_rank():
+    with device.process_group(CPU):
+        yield
+
+
 @pytest.mark.parametrize("name", ["LBFGS", "Muon", "Adafactor"])
-def test_optimizers_that_look_across_rows_are_refused(name):
+def test_optimizers_that_look_across_rows_are_refused(name, one_rank):
     with pytest.raises(ValueError, match=f"{name} is not element-wise"):
         ZeroOptimizer([nn.Parameter(torch.ones(2, 2))], getattr(torch.optim, name), lr=1e-6)
 
@@ -246,23 +285,21 @@ class ByRule(torch.optim.Optimizer):
 @pytest.mark.parametrize(
     "rule", ["a tiny trust ratio", "from step 3", "for kernels", "over the group"]
 )
-def test_a_rule_that_looks_across_rows_is_refused_in_any_group(rule):
+def test_a_rule_that_looks_across_rows_is_refused_in_any_group(rule, one_rank):
     conv = nn.Conv2d(2, 2, 2)
     first, second = {"params": [conv.bias]}, {"params": [conv.weight], "rule": rule}
     with pytest.raises(ValueError, match=r"not element-wise.*no ZeroOptimizer for any"):
         ZeroOptimizer([first, second], ByRule)
 
     optimizer = ZeroOptimizer([first], ByRule)
-    optimizer.add_param_group(second)
-    conv(torch.ones(2, 2, 2)).sum().backward()
     with pytest.raises(ValueError, match="not element-wise"):
-        optimizer.step()
+        optimizer.add_param_group(second)
 
 
 @pytest.mark.parametrize(
     "name", ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adadelta"]
 )
-def test_element_wise_optimizers_pass_and_the_check_draws_no_random_number(name):
+def test_element_wise_optimizers_pass_and_the_check_draws_no_random_number(name, one_rank):
     conv, state = nn.Conv2d(2, 2, 2), torch.get_rng_state()
     ZeroOptimizer(conv.parameters(), getattr(torch.optim, name))
     assert torch.equal(torch.get_rng_state(), state)

@@ -4,11 +4,11 @@ Each function that takes a `stage` is an ordinary torch loop. Stage 0 runs it as
 """
 
 import copy
+import functools
 import gc
 import io
 import sys
 import threading
-import warnings
 import weakref
 
 import pytest
@@ -17,13 +17,15 @@ import torch.distributed as dist
 from helpers import Block, Net, behind_a_frozen_head, full, retrying_a_step, rows, shard, weights
 from launch import assert_same, launch
 from torch import nn
-from torch.distributed.tensor import Shard
-from torch.optim.swa_utils import AveragedModel
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
+import accumulate
 import device
 import measure
+import parallel
 import zero
+from checkpoint import gather_state
 
 EVERY_STAGE = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -62,17 +64,11 @@ def error_of(loop):
 
 def gradients(stage):
     model = Net()
-    optimizer = shard(stage, model)
+    _optimizer = shard(stage, model)
     model(rows(stage, 0)).square().mean().backward()
     grad = model.stem.weight.grad
     if stage:
         assert grad.placements == (Shard(0),) and len(grad.to_local()) == [2, 2, 1][device.rank()]
-    if stage in (1, 2):
-        assert torch.equal(optimizer.shard_grads[model.stem.weight], grad.to_local())
-        optimizer.unscale_(0.5)
-    else:
-        for param in model.parameters():
-            param.grad = 2 * param.grad
     return {name: full(param.grad) for name, param in model.named_parameters()}
 
 
@@ -169,57 +165,47 @@ def test_a_step_can_start_again_after_a_failed_backward(stage, cleared_by):
     agrees(retrying_a_step, stage, cleared_by)
 
 
-def assigning_shard_grads(stage, how):
+def saving_after_a_failed_backward(stage):
+    model = Net()
+    optimizer = shard(stage, model)
+    model.layers[1].linear.register_full_backward_hook(lambda *_: 1 / 0)
+    states = []
+    for save in (model.state_dict, lambda: gather_state(model, optimizer)["model"]):
+        with pytest.raises(ZeroDivisionError):
+            model(rows(stage, 0)).sum().backward()
+        states.append(save())
+    assert stage == 0 or all(isinstance(one, DTensor) for one in states[0].values())
+    return device.broadcast(states[1])
+
+
+def test_the_shards_can_be_saved_after_a_failed_backward():
+    agrees(saving_after_a_failed_backward, 3)
+
+
+def assigning_gradients(stage):
     model = Net()
     optimizer = shard(stage, model)
     model(rows(stage, 0)).square().mean().backward()
-    kept = [model.head.weight, model.stem.bias]
-    if stage == 0:
-        for param in model.parameters():
-            param.grad = param.grad.sign() if any(param is one for one in kept) else None
-    elif how == "all at once":
-        optimizer.shard_grads = {param: optimizer.shard_grads[param].sign() for param in kept}
-    else:
-        optimizer.shard_grads[kept[0]] = optimizer.shard_grads[kept[0]].sign()
-        optimizer.shard_grads.update({kept[1]: optimizer.shard_grads[kept[1]].sign()})
-        for param in set(model.parameters()) - set(kept):
-            optimizer.shard_grads.pop(param)
+    for name, param in model.named_parameters():
+        param.grad = param.grad.sign() if name in ("head.weight", "stem.bias") else None
     optimizer.step()
     return weights(model)
 
 
-@pytest.mark.parametrize("how", ["all at once", "one by one"])
-def test_shard_grads_can_be_replaced_and_removed(how):
-    agrees(assigning_shard_grads, 2, how)
+def test_gradients_can_be_replaced_and_removed():
+    agrees(assigning_gradients, 2)
 
 
-def warnings_in_a_loop(stage, clearing):
+def clipping_what_no_sync_has_left():
     model = Net()
-    optimizer = shard(stage, model)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for step in range(4):
-            for _ in range(2):
-                model(rows(stage, step)).square().mean().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            if clearing == "after a stray backward":  # as a GAN's generator does to its critic
-                model(rows(stage, 9)).sum().backward()
-            if clearing == "through .data":
-                for param in model.parameters():
-                    param.grad.data.zero_()
-            elif clearing != "never":
-                model.zero_grad(set_to_none=clearing != "in place")
-    return sum("call zero_grad()" in str(one.message) for one in caught)
+    optimizer = shard(2, model)
+    with optimizer.no_sync():
+        model(rows(2, 0)).sum().backward()
+    accumulate.clip_gradients(model, optimizer, 1)
 
 
-@pytest.mark.parametrize(
-    "clearing", ["never", "to None", "in place", "through .data", "after a stray backward"]
-)
-def test_a_loop_that_never_clears_its_gradients_is_warned_once(clearing):
-    expected = 1 if clearing == "never" else 0
-    assert warnings_in_a_loop(1, clearing) == expected  # with no process group
-    for stage in (1, 2):
-        assert launch(2, warnings_in_a_loop, stage, clearing) == [expected] * 2
+def test_local_gradients_are_not_clipped_as_if_they_were_the_mean():
+    raises(clipping_what_no_sync_has_left, "not reduced yet")
 
 
 def lines_in_a_step(stage, blocks):
@@ -260,8 +246,8 @@ def gradient_storage(stage):
 
 
 def test_stage_1_keeps_the_full_gradient_and_stage_2_frees_it():
-    assert launch(4, gradient_storage, 1) == [256] * 4
-    assert launch(4, gradient_storage, 2) == [64 + 16] * 4  # with its flag, tag and padding
+    assert launch(4, gradient_storage, 1) == [4 * (64 + 16)] * 4  # a piece has a flag and a tag
+    assert launch(4, gradient_storage, 2) == [64 + 16] * 4
 
 
 def after_the_optimizer_is_gone():
@@ -395,35 +381,29 @@ def test_compiling_the_whole_model(stage):
     agrees(compiled, stage, ranks=2)
 
 
-def updating_from_hooks(stage):
-    model = Net()
-    shard(stage, model)
-
-    def update(param):
-        with torch.no_grad():
-            param -= 0.1 * param.grad
-        param.grad = None
-
-    for param in model.parameters():
-        param.register_post_accumulate_grad_hook(update)
-    for step in range(3):
-        model(rows(stage, step)).square().mean().backward()
-    return weights(model)
-
-
-def test_hooks_on_the_shards_run():
-    agrees(updating_from_hooks, 3)
-
-
-def hooking_a_gradient():
+def hooking_a_gradient(how):
     model = Net()
     shard(3, model)
-    model.head.weight.register_hook(lambda gradient: 0 * gradient)
+    getattr(model.head.weight, how)(lambda _: None)
     model(rows(3, 0)).sum().backward()
 
 
-def test_a_hook_that_would_never_run_raises():
-    raises(hooking_a_gradient, "register_hook")
+@pytest.mark.parametrize("how", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_that_would_never_run_raises(how):
+    raises(functools.partial(hooking_a_gradient, how), "can't run a gradient hook")
+
+
+def with_a_rare_model(what):
+    model = Net()
+    if what == "complex":
+        model.spectrum = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+    zero.apply_zero3(model, [*model.layers, model.layers[0].linear] if what == "inside" else [])
+    copy.deepcopy(model)
+
+
+@pytest.mark.parametrize("what", ["complex", "inside", "copied"])
+def test_rare_models_are_refused(what):
+    raises(functools.partial(with_a_rare_model, what), what)
 
 
 def with_a_penalty(stage, deferred):
@@ -472,10 +452,11 @@ def most_blocks_unsharded(recompute):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_one_block_is_unsharded_at_a_time_even_under_recompute(reentrant):
+def test_blocks_are_resharded_in_turn_even_under_recompute(reentrant):
     # Each block is all-gathered twice, but for the last, unless its forward ran without autograd.
-    all_gathers = 17 if reentrant else 16
-    assert launch(2, most_blocks_unsharded, reentrant) == [(1, 0, all_gathers, 9)] * 2
+    # Then there is no prefetch either, and a block is unsharded before the last one is resharded.
+    most, all_gathers = (2, 17) if reentrant else (1, 16)
+    assert launch(2, most_blocks_unsharded, reentrant) == [(most, 0, all_gathers, 9)] * 2
 
 
 class LateSideLoss(Block):
@@ -574,23 +555,29 @@ def freezing_after_a_validation(stage):
     def backward(x):
         with torch.no_grad():
             model(x)
+        if stage:
+            model.reshard()
         model.head.weight.requires_grad = False
         model(x).square().mean().backward()
 
     return three_steps(stage, model, backward)
 
 
-def test_freezing_the_roots_weight_while_it_is_unsharded():
+def test_freezing_the_roots_weight_after_a_validation():
     agrees(freezing_after_a_validation, 3)
 
 
 def after_a_validation(stage, mode, compiled):
-    """Inside the validation, `head.weight` is the full tensor. After it, it is the parameter."""
+    """Inside the validation, `head.weight` is the full tensor. `reshard` makes it the parameter."""
     model = Net()
     shard(stage, model)
     run = torch.compile(model, backend="aot_eager") if stage and compiled else model
     with getattr(torch, mode)():
         logits = nn.functional.linear(model(rows(0, 9), with_head=False), model.head.weight)
+    if stage:
+        with pytest.raises(ValueError, match="non-leaf"):  # it would never be updated
+            torch.optim.SGD([model.head.weight])
+        model.reshard()
     assert any(param is model.head.weight for param in model.parameters())
     optimizer = torch.optim.SGD([model.head.weight, model.stem.bias], lr=0.1)
     for step in range(3):
@@ -656,30 +643,64 @@ def test_another_thread_may_walk_the_model_during_backward():
     agrees(watched_by_another_thread, 3)
 
 
-def averaging(stage, steps_before, validates):
-    model, average = Net(), None
-    if stage:
-        zero.apply_zero3(model, model.layers, group=dist.group.WORLD)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(3):
-        if validates:
-            with torch.no_grad():
-                model(rows(0, 9))
-        if step == steps_before:
-            average = AveragedModel(model, avg_fn=lambda old, new, _: (old + new) / 2)
-        model(rows(stage, step)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if average:
-            average.update_parameters(model)
-    average(rows(stage, 9)).square().mean().backward()
-    gradients = {name: full(param.grad) for name, param in average.named_parameters()}
-    return gradients | weights(model)
+def after_the_model_is_gone():
+    model = Net()
+    optimizer = shard(3, model)
+    model(rows(3, 0)).sum().backward()
+    model(rows(3, 1))
+    shards = [weakref.ref(param) for param in model.parameters()]
+    del model, optimizer
+    gc.collect()
+    return [one() for one in shards]
 
 
-@pytest.mark.parametrize(("steps_before", "validates"), [(0, False), (1, False), (1, True)])
-def test_a_deep_copy_runs_on_its_own_weights(steps_before, validates):
-    agrees(averaging, 3, steps_before, validates)
+def test_a_dropped_model_frees_its_shards():
+    assert set(launch(2, after_the_model_is_gone)[0]) == {None}
+
+
+class Asking(Block):
+    """As Hugging Face's models do, it takes its dtype from its first parameter."""
+
+    def forward(self, x, shift):
+        first = next(self.parameters())
+        assert not isinstance(first, DTensor) and first.dtype == x.dtype == shift.dtype
+        return super().forward(x + shift)
+
+
+def in_bfloat16(stage, recompute):
+    model = Net(Asking, blocks=1)
+    model.forward = lambda x: model.head(model.layers[0](model.stem(x), shift=torch.ones(5)))
+    parallel.apply_recompute(model, recompute, blocks=Asking)
+    shard(stage, model, torch.bfloat16)
+    model(rows(stage, 0)).float().square().mean().backward()
+    return {name: full(param.grad) for name, param in model.named_parameters()}
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_a_units_inputs_and_its_parameters_are_in_its_dtype(recompute):
+    assert_same(launch(2, in_bfloat16, 3, recompute)[0], in_bfloat16(0, "none"), 8 * 2**-8)
+
+
+def peak_in_blocks(order, reshard_after_forward):
+    """What a forward allocates at its peak, and the all-gathers of that and its backward."""
+    model = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(8))
+    model.forward = lambda x: functools.reduce(lambda x, i: model[i](x), order, x)
+    zero.apply_zero3(model, model, reshard_after_forward=reshard_after_forward)
+    with measure.Allocations() as made, measure.Collectives() as log:
+        model(torch.ones(64)).sum().backward()  # which makes the full tensors and the buffers
+        model.zero_grad()
+        made.peak, log.events = 0, []
+        loss = model(torch.ones(64)).sum()
+        peak = made.peak
+        loss.backward()
+    return round(peak / (4 * 64 * 64)), log.counts()["all-gather"]
+
+
+def test_a_prefetch_holds_one_block_and_without_resharding_each_is_gathered_once():
+    # The block that arrives, its buffer, and the next block's buffer.
+    assert launch(2, peak_in_blocks, range(8), True)[0] == (3, 15)
+    assert launch(2, peak_in_blocks, [0, 2, 4, 6], True)[0][0] == 3  # wrong guesses don't pile up
+    assert launch(2, peak_in_blocks, range(8), False)[0] == (9, 8)
 
 
 def validating_first(stage):
@@ -746,7 +767,7 @@ def test_loaded_weights_are_the_ones_that_run(assign):
 
 def on_native_collectives(stage):
     with pytest.MonkeyPatch.context() as patch, measure.Collectives() as log:
-        patch.setattr(zero._Collectives, "is_on_gloo", lambda *_: False)  # gloo does have them
+        patch.setattr(dist, "get_backend_config", lambda *_: "cpu:other")  # gloo does have them
         model = Net()
         optimizer = shard(stage, model)
         for step in range(3):

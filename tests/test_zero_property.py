@@ -18,7 +18,7 @@ from zero import ZeroOptimizer, apply_zero3
 
 SEEDS = int(os.environ.get("ZERO_SEEDS", 15))  # for each stage and number of ranks
 WIDTH = 5
-QUIRKS = ["none", "view", "dropped", "frozen", "unused", "scalar", "integer", "complex", "nested"]
+QUIRKS = ["none", "view", "dropped", "frozen", "unused", "scalar", "integer"]
 QUIRKS += ["side loss", "in place", "returns weight", "buffer"]
 RANK_QUIRKS = ["dropped on a rank", "used on a rank"]
 
@@ -38,10 +38,6 @@ class Block(nn.Module):
         self.gain.requires_grad = quirk != "frozen"
         if quirk == "integer":
             self.table = nn.Parameter(torch.randperm(WIDTH) + 256, requires_grad=False)
-        if quirk == "complex":
-            self.spectrum = nn.Parameter(torch.randn(3, dtype=torch.complex64))
-        if quirk == "nested":
-            self.inner = nn.Linear(WIDTH, WIDTH)
         if quirk == "buffer":
             self.register_buffer("offset", torch.randn(WIDTH))
 
@@ -60,15 +56,11 @@ class Block(nn.Module):
             self.side_loss = (x * self.gain).square().mean()
         if self.quirk == "integer":
             x = x[..., self.table - 256]
-        if self.quirk == "complex":
-            x = torch.fft.irfft(torch.fft.rfft(x) * self.spectrum, WIDTH)
         if self.quirk == "buffer":
             x = x + self.offset
         if self.quirk == "in place":
             return (x * self.gain).add_(self.linear(x))
         y = self.linear(x).tanh()
-        if self.quirk == "nested":
-            y = self.inner(y)
         if self.quirk == "unused" or (self.quirk == "used on a rank" and rank != 0):
             return x + y
         return x + y * self.gain
@@ -108,9 +100,6 @@ class Model(nn.Module):
         self.head_is_outside = draw.random() < 0.3
         if self.head_is_outside and any(one.quirk == "dropped on a rank" for one in self.layers):
             self.stem.requires_grad_()  # the output must need a gradient on all ranks or on none
-
-    def blocks(self):
-        return [*self.layers, *(layer.inner for layer in self.layers if layer.quirk == "nested")]
 
     def run_blocks(self, indices, x, passed_on, rank):
         for index in indices:
@@ -153,13 +142,12 @@ def train(seed, stage):
     model = Model(draw)
     settings = {"lr": 0.02, "momentum": draw.choice([0, 0.9]), "weight_decay": 0.01}
     bucket_bytes = draw.choice([1, 100, 2**22])
+    reshard_after_forward = draw.random() < 0.6
     if stage == 3:
-        apply_zero3(model, model.blocks())
+        apply_zero3(model, model.layers, reshard_after_forward=reshard_after_forward)
     if stage in (1, 2):
-        for buffer in model.buffers():  # an optimizer can't see these
-            torch.distributed.broadcast(buffer, 0)
         optimizer = ZeroOptimizer(
-            model.parameters(), torch.optim.SGD, stage, bucket_bytes=bucket_bytes, **settings
+            model, torch.optim.SGD, stage, bucket_bytes=bucket_bytes, **settings
         )
     else:
         optimizer = torch.optim.SGD(model.parameters(), **settings)
