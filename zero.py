@@ -494,11 +494,10 @@ class _Reducer:
         self.finish(send=is_reducing)
         if is_reducing and not self.order:
             place = {param: index for index, param in enumerate(self.ready | self.weights)}
-            places = self.first_tag.new_tensor([place[param] for param in self.weights])
+            params = list(self.weights)
+            places = torch.tensor([place[param] for param in params], device=params[0].device)
             _copy_from_rank_0([places], self.group)
-            self.order = [
-                param for _, param in sorted(zip(places.tolist(), self.weights, strict=True))
-            ]
+            self.order = [params[index] for index in places.argsort().tolist()]
 
     def reduce_if_needed(self) -> None:
         """Reduces local gradients that were made under `no_sync`, or were assigned by hand."""
@@ -525,9 +524,7 @@ class _Reducer:
     def make_buckets(self) -> None:
         """Groups the parameters that train, in the order in which their gradients are ready."""
         for param, weight in self.weights.items():
-            if (
-                param.data_ptr() != weight.address or not param.is_contiguous()
-            ):  # by `model.to`, say
+            if param.data_ptr() != weight.address or not param.is_contiguous():  # after `model.to`
                 self.weights[param] = _Weight(param, self.mesh_on(param.device.type))
         # Until a backward has shown that order, we guess: the last layer first, and vectors last.
         guess = sorted(reversed(self.weights), key=lambda param: param.ndim < 2)
@@ -911,12 +908,10 @@ def _hook_while_alive(reducer: _Reducer, param: Tensor) -> None:
         return
     owners, me = vars(param).setdefault("_zero_owners", []), id(reducer)
     owners.append(me)
-    weak = weakref.proxy(reducer)
+    weak, register_after = weakref.proxy(reducer), param.register_post_accumulate_grad_hook
     required, param.requires_grad = param.requires_grad, True  # a frozen one may be unfrozen later
     before = param.register_hook(lambda _: weak.before_gradient() if owners[-1] == me else None)
-    after = param.register_post_accumulate_grad_hook(
-        lambda one: weak.after_gradient(one) if owners[-1] == me else None
-    )
+    after = register_after(lambda one: weak.after_gradient(one) if owners[-1] == me else None)
     param.requires_grad = required
     for undo in (before.remove, after.remove, functools.partial(owners.remove, me)):
         weakref.finalize(reducer, undo)
