@@ -299,9 +299,7 @@ def data_collectives(shape: Shape, layout: Layout, is_last: bool) -> list[Collec
     if is_last or layout.sync == "every":
         whole_model("all-reduce", "replicas", gradient / layout.shards, "backward")
     if is_last and layout.zero_stage in (1, 2):
-        # The updated fp32 weights. zero.py can overlap this with the next forward. We don't count
-        # on that, since no run of it on several GPUs has been measured.
-        whole_model("all-gather", axis, 4, None)
+        whole_model("all-gather", axis, 4, None)  # the updated fp32 weights
     return found
 
 

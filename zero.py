@@ -51,12 +51,15 @@ from torch.utils._pytree import tree_map_only  # no public name
 
 __all__ = ["ZeroOptimizer", "apply_zero3"]
 
-# Stages 1 and 2. A bucket is several weights that share one collective. Starting a collective gives
-# a function that waits for it and unpacks its result, so we can compute in between.
+# Stages 1 and 2. A `_Weight` has a `full` tensor and this rank's `shard` of it. A `_Bucket` is some
+# weights that share a collective. Starting one gives `finish`, which waits and unpacks the result.
 
 
 class ZeroOptimizer(Optimizer):
     """An `optimizer_class` with sharded state, for a model that is not wrapped in DDP.
+
+    Both stages reduce-scatter in every backward, unless you use `no_sync`. Stage 1 is meant for
+    that, as in lesson 4, since it holds full gradients anyway. Stage 2 would lose its saving.
 
     `params` is the model, and all ranks then start from rank 0's parameters and buffers. Or it is
     parameters, or groups of them, and then you give the `model` too, for the sake of its buffers.
@@ -94,23 +97,19 @@ class ZeroOptimizer(Optimizer):
         self._reducer.reduce_if_needed()
 
         # 2. Update the shards. Each is a view of this rank's rows of a full weight.
-        _hand_to_inner(self)
+        _hand_to_inner(self)  # their gradients, their state, and settings such as the learning rate
         self._inner.step()
         _take_back_from_inner(self)
 
         # 3. All-gather the updated shards, so that every rank has the full weights again.
         in_flight = _InFlight()
         for bucket in self._reducer.buckets:
-            in_flight.replace(bucket.all_gather([weight.shard for weight in bucket.weights]))
-        in_flight.finish()
+            in_flight.wait_and_hold(bucket.all_gather([weight.shard for weight in bucket.weights]))
+        in_flight.wait()
         return loss
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """A backward in here sends nothing, and leaves this rank's own full gradient in `.grad`.
-
-        Put it around all but the last micro-batch, to reduce-scatter once in a step as lesson 4
-        does. That is free in stage 1, which holds full gradients anyway. Stage 2 loses its saving.
-        """
+        """Goes around all but the last micro-batch. Their gradients add up in full, unsent."""
         return _without_sync(self._reducer)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -128,15 +127,16 @@ class ZeroOptimizer(Optimizer):
 
 
 def _reduce(bucket: "_Bucket", stage: int, means: dict[Tensor, DTensor]) -> Callable[[], None]:
-    """Runs during backward, as soon as all of a bucket's weights have their local gradients.
+    """Starts a bucket's reduce-scatter. A hook calls this once its weights all have a gradient.
 
-    `means` has this rank's shard of each mean gradient so far. They go to `.grad` after backward.
+    `means` has this rank's shard of each mean gradient so far, which goes to `.grad` when backward
+    ends. `add_up` folds an earlier micro-batch's in, so that the new mean includes it just once.
     """
     local = {}
     for weight in bucket.weights:
         local[weight] = weight.add_up(means.pop(weight.full, None), weight.full.grad)
         weight.full.grad = None
-    # The one difference between the stages: stage 1 goes on holding the full gradient's memory.
+    # The one difference between the stages: stage 1 keeps the buffer that these are packed into.
     finish = bucket.reduce_scatter(local, keep_full=stage == 1)
     return lambda: means.update({weight.full: mean for weight, mean in finish().items()})
 
@@ -157,18 +157,19 @@ def apply_zero3(
 
     Each parameter becomes a DTensor, sharded by rows. A unit is the weights that are all-gathered
     together. Each of `blocks` is a unit, and the rest is the root unit. List the blocks in the
-    order in which they run, so that we can prefetch: start the next one's all-gather early.
+    order in which they run, so that we can prefetch: start the next one's all-gather early. Hooks
+    on each unit's forward, and on its output for backward, then do this:
 
         forward    root   unshard root, prefetch 1
                    1      unshard 1, prefetch 2, compute, reshard 1
                    2      unshard 2, prefetch 3, compute, reshard 2
-                   3      unshard 3, compute                     backward starts with 3 and the root
+                   3      unshard 3, compute        (no reshard: backward needs 3 and the root next)
         backward   3      prefetch 2, compute, reduce 3, reshard 3
                    2      unshard 2, prefetch 1, compute, reduce 2, reshard 2
                    1      unshard 1, compute, reduce 1, reshard 1
                    root   reduce root, reshard root
 
-    Without `reshard_after_forward`, all blocks stay unsharded until backward, and a micro-batch
+    With `reshard_after_forward=False`, all blocks stay unsharded until backward, and a micro-batch
     sends no more than under DDP. A unit's floating-point weights and inputs are cast to `dtype`.
     All ranks start from rank 0's parameters and buffers. A model on the meta device stays there,
     and needs `device_type`. The model gains `no_sync()`, like the optimizer's, and `reshard()`.
@@ -176,19 +177,20 @@ def apply_zero3(
     blocks = list(dict.fromkeys(blocks))
     device_type = device_type or next(model.parameters()).device.type
     _check_can_shard(blocks, device_type)
-    _copy_from_rank_0([*model.parameters(), *model.buffers()], group)
+    buffers = [one for one in model.buffers() if one.device.type == device_type]
+    _copy_from_rank_0([*model.parameters(), *buffers], group)
     mesh = _mesh(group, device_type)
     units = {module: _Unit(tag, mesh, dtype) for tag, module in enumerate([model, *blocks])}
     _shard_parameters(model, units)
-    _Schedule(units, reshard_after_forward)  # hooks into forward and backward, to do the above
+    _Schedule(units, reshard_after_forward)  # it registers those hooks
 
 
 class _Unit:
-    """Lesson 6's three functions, `unshard`, `reshard` and `reduce`, for one unit's weights."""
+    """What lesson 6 does for a block: unshard (all-gather), reshard (free) and reduce-scatter."""
 
     def __init__(self, tag: int, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
         self.tag, self.mesh, self.dtype = tag, mesh, dtype
-        self.slots: list[_Slot] = []  # each has a weight's shard, and its full tensor
+        self.slots: list[_Slot] = []  # each has a shard, and the `_Weight` that it unshards into
         self.bucket: Any = None  # made at the first all-gather, when the device is known
         self.finish_all_gather: Callable[[], None] | None = None
         self.is_unsharded = False
@@ -229,7 +231,7 @@ class _Unit:
 
         def receive() -> None:
             for weight, mean in finish().items():
-                shard = slots[weight].shard  # it has a gradient only if the loss used it directly
+                shard = slots[weight].shard  # only a loss on the shards has given it a gradient yet
                 shard.grad = mean if shard.grad is None else mean + shard.grad
 
         return receive
@@ -251,11 +253,11 @@ class _Bucket:
         rank 2's piece    a4 .     .     1  1   7
 
     In an all-gather, each rank fills in its own piece, and gets all three. In a reduce-scatter,
-    each fills in all three, and gets the sum of its own. Only that has the flags, which say that
-    the sender has a gradient for A and B. Ranks that are out of step find that their tags differ.
+    each fills in all three, and gets the sum of its own. It also sends "used", to say whether the
+    sender has a gradient for A and B. The tag numbers the bucket, to catch ranks out of step.
     """
 
-    def __init__(self, weights: list["_Weight"], tag: int, has_own_rows: bool = False) -> None:
+    def __init__(self, weights: list["_Weight"], tag: int, in_place: bool = False) -> None:
         self.weights, self.group = weights, weights[0].mesh.get_group()
         self.params = {weight.full for weight in weights}
         self.rank, self.ranks, device = weights[0].rank, weights[0].ranks, weights[0].full.device
@@ -263,11 +265,11 @@ class _Bucket:
         self.on_gloo = self.ranks > 1 and f"{device.type}:gloo" in backends
         self.tag = tag % (2**24 // self.ranks)  # so that a sum of tags is exact in fp32
 
-        # The all-gather's buffer, and its views. It holds bytes, so the weights' dtypes may differ.
-        # The widest dtypes go first, to stay aligned. NCCL is faster on multiples of 16 bytes.
+        # The all-gather sends bytes, so dtypes may differ. The widest go first, to stay aligned.
+        # A weight's column is unpacked into its `table`: its full tensor, as [ranks, bytes].
         packed = sorted(weights, key=lambda weight: -weight.full.itemsize)
         self.sizes = [weight.table.size(1) for weight in packed]
-        self.sizes.append(8 + -(sum(self.sizes) + 8) % 16)
+        self.sizes.append(32 - sum(self.sizes) % 16)  # the tag pads to 16s, on which NCCL is faster
         self.own_tag = torch.tensor([*self.tag.to_bytes(self.sizes[-1])], device=device).byte()
         self.tags = self.own_tag.repeat(self.ranks, 1)
         self.pieces = self.own_tag.new_empty(self.ranks, sum(self.sizes))
@@ -276,7 +278,8 @@ class _Bucket:
         part_of = dict(zip(packed, parts, strict=True))
         self.shards_in_piece = [one.as_shard(part_of[one].view(one.full.dtype)) for one in weights]
         tables = [weight.table for weight in packed] + [self.tags]
-        spans = [slice(self.rank), slice(self.rank + 1, None)] if has_own_rows else [slice(None)]
+        # If the shards are views of the full tensors, only the other ranks' pieces need unpacking.
+        spans = [slice(self.rank), slice(self.rank + 1, None)] if in_place else [slice(None)]
         self.to_unpack = [(self.pieces[span], [one[span] for one in tables]) for span in spans]
         self.pieces.untyped_storage().resize_(0)  # it has memory only while it is in use
 
@@ -307,17 +310,17 @@ class _Bucket:
     def reduce_scatter(
         self, grads: dict["_Weight", Tensor | None], keep_full: bool = False
     ) -> Callable[[], dict["_Weight", DTensor]]:
-        """Starts to average. Gives this rank's shard of each mean, unless no rank had a term."""
+        """Averages. Gives this rank's shard of each mean, unless no rank had that gradient."""
         dtypes = {weight.full.grad_dtype for weight in grads}
         dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)  # fp32 or wider
         columns = [weight.to_pack(grad).to(dtype) for weight, grad in grads.items() if weight.width]
-        weights, widths = list(grads), [weight.width for weight in grads]
+        weights, widths = list(grads), [weight.width for weight in grads]  # so `grads` can be freed
         used = [grad is not None for grad in grads.values()]
-        padding = [0] * (-(sum(widths) + len(used) + 1) % 4)  # to 16 bytes again
+        padding = [0] * (-(sum(widths) + len(used) + 1) % 4)  # to a multiple of 16 bytes
         tail = torch.tensor([*used, *padding, self.tag], dtype=dtype)
         columns.append(tail.to(self.tags.device, non_blocking=True).repeat(self.ranks))
         pieces = torch._chunk_cat(columns, dim=0, num_chunks=self.ranks)  # as FSDP2 packs
-        total = pieces[self.rank] if keep_full else torch.empty_like(pieces[0])
+        total = pieces[self.rank] if keep_full else torch.empty_like(pieces[0])  # a view keeps all
         if self.on_gloo:
             others = torch.empty_like(pieces[1:])
             wait = self.exchange("reduce-scatter", pieces, others[: self.rank], others[self.rank :])
@@ -352,17 +355,17 @@ class _Bucket:
 
 
 class _InFlight:
-    """Leaves one collective running while we compute, and waits only when another replaces it."""
+    """Holds the `finish` of one collective, which runs while we compute."""
 
     pending: Callable[[], None] | None = None
 
-    def replace(self, finish: Callable[[], None] | None) -> None:
+    def wait_and_hold(self, finish: Callable[[], None] | None) -> None:
         earlier, self.pending = self.pending, finish
         if earlier:
             earlier()
 
-    def finish(self) -> None:
-        self.replace(None)
+    def wait(self) -> None:
+        self.wait_and_hold(None)
 
 
 # You can stop here. The rest is what a real training loop needs: uneven rows, micro-batches, unused
@@ -487,7 +490,7 @@ class _Reducer:
         # Buckets go in a fixed order. A rank that didn't use some parameter sends that bucket late,
         # at the end of backward, but it never sends another bucket than the other ranks do.
         while self.sync and self.unsent and self.unsent[0].params <= self.ready.keys():
-            self.in_flight.replace(_reduce(self.unsent.pop(0), self.stage, self.means))
+            self.in_flight.wait_and_hold(_reduce(self.unsent.pop(0), self.stage, self.means))
 
     def after_backward(self) -> None:
         is_reducing = self.sync and bool(self.ready)  # torch.autograd.grad adds no gradient
@@ -513,9 +516,9 @@ class _Reducer:
             # Reentrant recompute can give a shared weight a gradient after its bucket has gone.
             has_local = any(param.grad is not None for param in bucket.params)
             if send and (has_local or bucket in self.unsent):
-                self.in_flight.finish()
-                self.in_flight.replace(_reduce(bucket, self.stage, self.means))
-        self.in_flight.finish()
+                self.in_flight.wait()
+                self.in_flight.wait_and_hold(_reduce(bucket, self.stage, self.means))
+        self.in_flight.wait()
         while self.means:
             param, mean = self.means.popitem()
             is_alone = param.grad is None  # or else `no_sync` has left a local gradient
@@ -538,7 +541,7 @@ class _Reducer:
             size += weight.full.nbytes
             if size >= self.bucket_bytes or weight is weights[-1]:
                 tag = int(self.first_tag) + len(self.buckets)
-                self.buckets.append(_Bucket(members, tag, has_own_rows=True))
+                self.buckets.append(_Bucket(members, tag, in_place=True))
                 members, size = [], 0
 
 
@@ -714,10 +717,10 @@ class _Schedule:
             self.unshard(unit, prefetch)
 
     def reduce(self, unit: _Unit) -> None:
-        self.in_flight.finish()  # which may be this same unit's, from another forward
+        self.in_flight.wait()  # which may be this same unit's, from another forward
         training = [slot for slot in unit.slots if slot.trains()]
         if self.sync and training:
-            return self.in_flight.replace(unit.reduce())
+            return self.in_flight.wait_and_hold(unit.reduce())
         # Under `no_sync`, a local gradient waits in the shard's `.grad`, for `zero_grad` to find.
         # It is "partial", which means that the true value is the mean of what the ranks hold.
         for slot in training:
@@ -732,7 +735,7 @@ class _Schedule:
                 self.reduce(unit)  # these came by a way that had no hook
             unit.reshard()
         self.reduce(self.root)
-        self.in_flight.finish()
+        self.in_flight.wait()
         # A backward that never reached the model's output, such as that of one chunk of a loss, has
         # not finished with the root.
         if self.replaying is not None:

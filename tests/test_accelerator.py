@@ -82,6 +82,19 @@ def test_control_a_wrong_scale_is_caught_on_devices():
         check(2, "--strategy fsdp2", "wrong scale")
 
 
+def with_a_buffer_on_the_cpu():
+    model = nn.Sequential(nn.Linear(2, 2, device="meta"))
+    model.register_buffer("table", torch.ones(2))
+    materialize = device.materializer(model, where := device.pick_device())
+    zero.apply_zero3(model, model, device_type=where.type)
+    materialize(model)
+    return model(model.table).device.type
+
+
+def test_stage_3_takes_a_meta_model_whose_buffers_are_real():
+    assert on_devices(2, with_a_buffer_on_the_cpu) == ["npu"] * 2
+
+
 def break_the_rules():
     on_device = torch.ones(2, device=device.pick_device())
     with pytest.raises(RuntimeError, match="same device"):

@@ -632,7 +632,7 @@ def watched_by_another_thread(stage):
     model = Net()
 
     def look(*_):
-        (thread := threading.Thread(target=lambda: list(model.parameters()))).start()
+        (thread := threading.Thread(target=model.state_dict)).start()
         thread.join()
 
     model.layers[1].linear.register_full_backward_hook(look)
@@ -701,6 +701,19 @@ def test_a_prefetch_holds_one_block_and_without_resharding_each_is_gathered_once
     assert launch(2, peak_in_blocks, range(8), True)[0] == (3, 15)
     assert launch(2, peak_in_blocks, [0, 2, 4, 6], True)[0][0] == 3  # wrong guesses don't pile up
     assert launch(2, peak_in_blocks, range(8), False)[0] == (9, 8)
+
+
+def replacing_a_weight_after_a_validation(stage):
+    model = Net()
+    shard(stage, model)
+    with torch.no_grad():
+        model(rows(0, 9))
+        model.head.weight = nn.Parameter(2 * dict(model.named_parameters())["head.weight"])
+        return {"output": model(rows(0, 9))}
+
+
+def test_a_weight_that_replaces_the_roots_is_the_one_that_runs():
+    agrees(replacing_a_weight_after_a_validation, 3)
 
 
 def validating_first(stage):
