@@ -318,8 +318,10 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
         values = values.coalesce().values()
     if values.is_complex():
         values = values.abs()
+    if values.is_cpu:  # there a dot is inexact, and how it rounds depends on the address
+        return values.float().square().sum()
     flat = values.flatten().float()
-    return flat.dot(flat)  # on a CPU, faster and more exact than a norm
+    return flat.dot(flat)
 
 
 # From a global batch to micro-batches

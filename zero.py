@@ -651,8 +651,10 @@ class _Schedule:
         for slot in unit.slots:  # a module may return a weight, as a table of positions does
             slot.is_output |= slot.weight.table.untyped_storage() in storages
         if self.backward.is_running():  # a recompute, whose backward needs the weights next
-            if unit is not self.root:
-                _before_backward_of(outputs, lambda _: self.enter(unit))
+            if unit is not self.root and unit not in (self.replaying or ()):  # a reentrant one
+                position = len(self.todo)
+                self.todo.append(unit)
+                _before_backward_of(outputs, lambda _: self.go_back_to(position))
             return
         # The frozen blocks at the start of a model have no backward.
         trains = any(slot.trains() for slot in unit.slots) or any(o.requires_grad for o in outputs)
@@ -704,17 +706,16 @@ class _Schedule:
 
     def go_back_to(self, position: int) -> None:
         while len(self.todo) > position:
-            unit = self.todo.pop()
-            self.enter(unit, prefetch=self.todo[-1] if self.todo else None)
+            self.enter(self.todo.pop())
 
-    def enter(self, unit: _Unit | None, prefetch: _Unit | None = None) -> None:
+    def enter(self, unit: _Unit | None) -> None:
         """Backward has finished with the current block, and goes on to `unit`."""
         if self.current and self.current is not unit:
             self.reduce(self.current)
             self.current.reshard()
         self.current = unit
         if unit:
-            self.unshard(unit, prefetch)
+            self.unshard(unit, prefetch=self.todo[-1] if self.todo else None)
 
     def reduce(self, unit: _Unit) -> None:
         self.in_flight.wait()  # which may be this same unit's, from another forward
@@ -799,8 +800,8 @@ class _Slot:
         version, self.version = self.version, None
         if self.weight.full._version != version:
             raise RuntimeError("a full weight was changed in place, so change model.parameters()")
-        _set_versions((self.weight.full,), (self.weight.full._version + 1,))
         if not self.is_output:
+            _set_versions((self.weight.full,), (self.weight.full._version + 1,))
             self.weight.table.untyped_storage().resize_(0)
 
     def trains(self) -> bool:

@@ -17,6 +17,7 @@ import measure
 from zero import ZeroOptimizer, apply_zero3
 
 SEEDS = int(os.environ.get("ZERO_SEEDS", 15))  # for each stage and number of ranks
+ODD_SEEDS = [20053, 30039]  # a reentrant recompute of blocks that return an input, or a weight
 WIDTH = 5
 QUIRKS = ["none", "view", "dropped", "frozen", "unused", "scalar", "integer"]
 QUIRKS += ["side loss", "in place", "returns weight", "buffer"]
@@ -226,6 +227,6 @@ def compare(stage, seeds):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_odd_models_in_odd_loops(stage, ranks):
-    seeds = range(ranks * 10_000, ranks * 10_000 + SEEDS)
+    seeds = [*range(ranks * 10_000, ranks * 10_000 + SEEDS), *ODD_SEEDS]
     first, *others = launch(ranks, compare, stage, seeds, deadline=DEADLINE + 2 * SEEDS)
     assert all(first) and all(other == first for other in others)
