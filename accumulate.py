@@ -247,9 +247,7 @@ def clip_gradients(
     optimizers = _as_list(optimizer)
     _check_optimizers(model, optimizers, scale)
     parameters = list(dict.fromkeys([*model.parameters(), *_parameters_of(optimizers)]))
-    if any(
-        map(_is_zero, optimizers)
-    ):  # a plain gradient is outside ZeRO, and differs between ranks
+    if any(map(_is_zero, optimizers)):  # a plain gradient is outside ZeRO, and differs by rank
         parameters = [one for one in parameters if isinstance(one.grad, DTensor)]
     gradients = [_local(one.grad) for one in parameters if one.grad is not None]
     if gradients and scale != 1:

@@ -14,7 +14,7 @@ tensor is sent between ranks. `save` and `load` show how to use it. The rest of 
 safe: a kill leaves no half checkpoint, checksums find damage, loading runs no code from the files,
 and an error on one rank is raised on all.
 
-Every rank must call each function here, except for `list_checkpoints` and `read_manifest`.
+Every rank must call each function in `__all__`, except `list_checkpoints` and `read_manifest`.
 
     import torch
     import checkpoint
@@ -511,6 +511,7 @@ def _partial_folder(partial: Path, manifest: dict[str, Any], context: str) -> It
 
 
 def hidden(path: Path) -> Path:
+    """The name that `path` has while it is being written or removed."""
     return path.with_name(f".{path.name}.partial")
 
 

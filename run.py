@@ -109,9 +109,7 @@ def claim(folder: str | Path) -> Iterator[None]:
         rank = is_seen.index(False)
         raise Refusal(f"rank {rank} has another {folder}, so use a file system that they all share")
 
-    with open(
-        Path(folder, ".lock"), "a"
-    ) as file:  # the lock ends with the process, however it ends
+    with open(Path(folder, ".lock"), "a") as file:  # a lock ends with its process, even on a crash
         checkpoint.on_main(context, lambda: _lock(file))
         yield
 
