@@ -571,6 +571,8 @@ def _take_back_from_inner(outer: ZeroOptimizer) -> None:
         group.update(inner, params=group["params"])
     for param, weight in outer._reducer.weights.items():
         weight.shard.grad = None
+        if weight.shard.untyped_storage() is not param.untyped_storage():  # after `p.data = ...`
+            weight.shard.data = weight.rows(param.data).copy_(weight.shard)
         if weight.shard in outer._inner.state:
             outer.state[param] = outer._inner.state.pop(weight.shard)
 

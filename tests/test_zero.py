@@ -143,6 +143,33 @@ def test_one_rank(stage):
     assert_same(*launch(1, random_loop, stage, *OPTIMIZERS[1])[0])
 
 
+class Assigning(torch.optim.SGD):
+    """It gives each parameter new memory, as an optimizer from a tutorial often does."""
+
+    def step(self):
+        for group in self.param_groups:
+            for p in (one for one in group["params"] if one.grad is not None):
+                p.data = p.data - group["lr"] * p.grad
+
+
+def assigning_to_data(stage):
+    model, optimizer, plain, reference = twins(stage, Assigning, lr=0.05)
+    for step in range(3):
+        backward(model, plain, step)
+        for one in (optimizer, reference):
+            one.step()
+            one.zero_grad()
+        for one in (model, plain):  # the shard must still be a view, to see this
+            one.head.weight.data.mul_(0.5)
+    return whole(model), plain.state_dict()
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_an_optimizer_that_assigns_to_data(stage):
+    for got, expected in launch(3, assigning_to_data, stage):
+        assert_same(got, expected)
+
+
 def with_a_random_buffer(form):
     model = nn.BatchNorm1d(3)
     model.running_mean.fill_(7 + device.rank())
