@@ -36,7 +36,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields, is_dataclass
 from threading import current_thread, main_thread
 from typing import Any, NoReturn
@@ -103,10 +103,11 @@ class ZeroOptimizer(Optimizer):
         _take_back_from_inner(self)
 
         # 3. All-gather the updated shards, so that every rank has the full weights again.
-        in_flight = _InFlight()
+        in_flight = []
         for bucket in self._reducer.buckets:
-            in_flight.wait_and_hold(bucket.all_gather([weight.shard for weight in bucket.weights]))
-        in_flight.wait()
+            in_flight.append(bucket.all_gather([weight.shard for weight in bucket.weights]))
+            _wait_for(in_flight, all_but=1)
+        _wait_for(in_flight)
         return loss
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -361,18 +362,10 @@ class _Bucket:
         return lambda: (up.wait(), down.wait())
 
 
-class _InFlight:
-    """Holds the `finish` of one collective, which runs while we compute."""
-
-    pending: Callable[[], None] | None = None
-
-    def wait_and_hold(self, finish: Callable[[], None] | None) -> None:
-        earlier, self.pending = self.pending, finish
-        if earlier:
-            earlier()
-
-    def wait(self) -> None:
-        self.wait_and_hold(None)
+def _wait_for(in_flight: list[Callable[[], None]], all_but: int = 0) -> None:
+    """Calls each collective's `finish`, oldest first. Any that we leave run while we compute."""
+    while len(in_flight) > all_but:
+        in_flight.pop(0)()
 
 
 # You can stop here. The rest is what a real training loop needs: uneven rows, micro-batches, unused
@@ -487,7 +480,7 @@ class _Reducer:
         self.make_buckets()
         self.unsent = list(self.buckets)
         self.ready: dict[Tensor, None] = {}  # the parameters that have a gradient, in their order
-        self.in_flight = _InFlight()
+        self.in_flight: list[Callable[[], None]] = []
         self.means = {one: one.grad for one in self.weights if isinstance(one.grad, DTensor)}
         for param in self.means:
             param.grad = None
@@ -497,7 +490,8 @@ class _Reducer:
         # Buckets go in a fixed order. A rank that didn't use some parameter sends that bucket late,
         # at the end of backward, but it never sends another bucket than the other ranks do.
         while self.sync and self.unsent and self.unsent[0].params <= self.ready.keys():
-            self.in_flight.wait_and_hold(_reduce(self.unsent.pop(0), self.stage, self.means))
+            self.in_flight.append(_reduce(self.unsent.pop(0), self.stage, self.means))
+            _wait_for(self.in_flight, all_but=1)
 
     def after_backward(self) -> None:
         is_reducing = self.sync and bool(self.ready)  # torch.autograd.grad adds no gradient
@@ -523,9 +517,9 @@ class _Reducer:
             # Reentrant recompute can give a shared weight a gradient after its bucket has gone.
             has_local = any(param.grad is not None for param in bucket.params)
             if send and (has_local or bucket in self.unsent):
-                self.in_flight.wait()
-                self.in_flight.wait_and_hold(_reduce(bucket, self.stage, self.means))
-        self.in_flight.wait()
+                _wait_for(self.in_flight)
+                self.in_flight.append(_reduce(bucket, self.stage, self.means))
+        _wait_for(self.in_flight)
         while self.means:
             param, mean = self.means.popitem()
             is_alone = param.grad is None  # or else `no_sync` has left a local gradient
@@ -711,7 +705,7 @@ class _Schedule:
             self.current: _Unit | None = None  # the block whose backward is running
             self.replaying: list[_Unit] | None = None  # the blocks of the forward that it is from
             self.todo: list[_Unit] = []  # those of them that backward has yet to reach
-            self.in_flight = _InFlight()
+            self.in_flight: list[Callable[[], None]] = []
 
     def pre_backward(self, ran: list[_Unit], position: int, _gradients: Any) -> None:
         self.join_backward()
@@ -723,22 +717,17 @@ class _Schedule:
 
     def go_back_to(self, position: int) -> None:
         while len(self.todo) > position:
-            self.enter(self.todo.pop())
-
-    def enter(self, unit: _Unit | None) -> None:
-        """Backward has finished with the current block, and goes on to `unit`."""
-        if self.current and self.current is not unit:
-            self.reduce(self.current)
-            self.current.reshard()
-        self.current = unit
-        if unit:
-            self.unshard(unit, prefetch=self.todo[-1] if self.todo else None)
+            done, self.current = self.current, self.todo.pop()
+            if done and done is not self.current:
+                self.reduce(done)
+                done.reshard()
+            self.unshard(self.current, prefetch=self.todo[-1] if self.todo else None)
 
     def reduce(self, unit: _Unit) -> None:
-        self.in_flight.wait()  # which may be this same unit's, from another forward
+        _wait_for(self.in_flight)  # which may be this same unit's, from another forward
         training = [slot for slot in unit.slots if slot.trains()]
         if self.sync and training:
-            return self.in_flight.wait_and_hold(unit.reduce())
+            return self.in_flight.append(unit.reduce())
         # Under `no_sync`, a local gradient waits in the shard's `.grad`, for `zero_grad` to find.
         # It is "partial", which means that the true value is the mean of what the ranks hold.
         for slot in training:
@@ -747,13 +736,13 @@ class _Schedule:
 
     def after_backward(self) -> None:
         self.go_back_to(0)
-        self.enter(None)
-        for unit in self.blocks:
-            if any(slot.trains() and slot.weight.full.grad is not None for slot in unit.slots):
-                self.reduce(unit)  # these came by a way that had no hook
+        for unit in self.blocks:  # any other block's gradients came by a way that had no hook
+            grads = [slot.weight.full.grad for slot in unit.slots if slot.trains()]
+            if unit is self.current or any(grad is not None for grad in grads):
+                self.reduce(unit)
             unit.reshard()
         self.reduce(self.root)
-        self.in_flight.wait()
+        _wait_for(self.in_flight)
         # A backward that never reached the model's output, such as that of one chunk of a loss, has
         # not finished with the root.
         if self.replaying is not None:
@@ -837,16 +826,12 @@ class _Slot:
 def _shard_parameters(model: nn.Module, units: dict[nn.Module, _Unit]) -> None:
     """Replaces each parameter by this rank's shard. One that is in two blocks goes to the root."""
     places, users = defaultdict(list), defaultdict(set)
-
-    def visit(module: nn.Module, unit: _Unit) -> None:
-        unit = units.get(module, unit)
+    unit_at: dict[str, _Unit] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        unit_at[path] = units.get(module) or unit_at[path.rpartition(".")[0]]  # or its parent's
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             places[param].append((module, name))
-            users[param].add(unit)
-        for child in module.children():
-            visit(child, unit)
-
-    visit(model, units[model])
+            users[param].add(unit_at[path])
     for param in places:
         unit = users[param].pop() if len(users[param]) == 1 else units[model]
         weight = _Weight(param.detach(), unit.mesh)
@@ -979,19 +964,18 @@ def _check_elementwise(make: Callable[[list[dict]], Optimizer], group: dict[str,
         for rows in (slice(0, 8), slice(0, 3), slice(3, 8)):
             weight = start[rows].clone()
             optimizer = make([{**group, "params": [weight], "lr": 0.1}])
-            with suppress(TypeError):  # LBFGS can't step without the whole loss
-                for grad in grads:
-                    weight.grad = grad[rows].clone()
-                    optimizer.step()
-                results.append(weight)
-        if len(results) == 3:
-            whole, sharded = results[0][::2], torch.cat(results[1:])[::2]
-            if not (whole - sharded).norm() > 1e-4 * whole.norm():
-                continue
-        raise ValueError(
-            f"{type(optimizer).__name__} is not element-wise, so it can't work on shards; "
-            "use no ZeroOptimizer for any of the model's parameters, and take DDP or stage 3"
-        )
+            if isinstance(optimizer, torch.optim.LBFGS):  # it can't be tried without a loss
+                raise ValueError("LBFGS is not element-wise, so it can't work on shards; take DDP")
+            for grad in grads:
+                weight.grad = grad[rows].clone()
+                optimizer.step()
+            results.append(weight)
+        whole, sharded = results[0][::2], torch.cat(results[1:])[::2]
+        if (whole - sharded).norm() > 1e-4 * whole.norm():
+            raise ValueError(
+                f"{type(optimizer).__name__} is not element-wise, so it can't work on shards; "
+                "use no ZeroOptimizer for any of the model's parameters, and take DDP or stage 3"
+            )
 
 
 def _check_can_shard(blocks: list[nn.Module], device_type: str) -> None:
