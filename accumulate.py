@@ -106,7 +106,7 @@ def train_step(
     finite = math.isfinite(norm)
     for one in _as_list(optimizer):
         if finite:
-            one.step()
+            _step_in_place(one)
         one.zero_grad()
     if loss_scale:
         loss_scale.update(overflowed=not finite)
@@ -509,6 +509,18 @@ def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, s
     return {
         one: name for one, name in names.items() if type(one.grad) is Tensor and one not in wrapped
     }
+
+
+def _step_in_place(optimizer: Optimizer) -> None:
+    """After `p.data = new`, a DTensor has its old values. Only its storage shows the attempt."""
+    sharded = [one for one in _parameters_of([optimizer]) if isinstance(one, DTensor)]
+    before = [one.untyped_storage() for one in sharded]
+    optimizer.step()
+    if before != [one.untyped_storage() for one in sharded]:
+        raise ValueError(
+            f"{type(optimizer).__name__} assigns to a parameter's .data, which a sharded parameter "
+            "ignores. Write p.data.copy_(new) there, in place of p.data = new."
+        )
 
 
 def _probabilities_in(labels: Tensor) -> Tensor:

@@ -100,6 +100,32 @@ def test_weighting_masking_clipping_and_overflow(kind):
     assert launch(2, worked_cases, kind) == [True, True]
 
 
+class ThroughData(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if self.in_place:
+                p.data -= p.grad
+            else:
+                p.data = p.data - p.grad
+
+
+def updating_through_data(kind, in_place):
+    model, _ = wrapped(kind)
+    optimizer = ThroughData(model.parameters())
+    optimizer.in_place = in_place
+    try:
+        return step(model, optimizer, [micro([3, 4])])[1]
+    except ValueError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("kind", ["zero3", "fsdp2"])
+def test_an_update_that_a_dtensor_would_lose_raises(kind):
+    assert launch(2, updating_through_data, kind, True) == [[3, 4]] * 2
+    for message in launch(2, updating_through_data, kind, False):
+        assert "ThroughData assigns to a parameter's .data" in message
+
+
 def test_the_loss_scale_doubles_only_after_an_unbroken_run_of_good_steps():
     scale, values = accumulate.LossScale(8, growth_interval=2), []
     for overflowed in (False, True, False, False, False, False):
