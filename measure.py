@@ -11,8 +11,8 @@ in order, with their sizes. With the best algorithm, a ring, each of n ranks mus
     all-reduce                    twice that, since it is one of each
     all-to-all                    the rows that are for other ranks
 
-A collective is recorded as what it does. Code that builds an all-gather or a reduce-scatter from
-all-to-alls, as zero.py does, says so with a profiler label: "reduce-scatter as all-to-all".
+A collective is recorded as what it does. Code that builds an all-gather or a reduce-scatter from an
+all-to-all, as zero.py does, says so with a profiler label: "reduce-scatter as all-to-all".
 
     import time
     import torch
@@ -154,8 +154,7 @@ class Collectives(TorchDispatchMode):
         super().__init__()
         self.axes = axes or {}
         self.events: list[Collective] = []
-        self._label: str | None = None  # the kind that a label says its all-to-alls add up to
-        self._sent_under_label = self._before_label = 0  # bytes, and events
+        self._label: str | None = None  # the kind that a label says its all-to-all carries
 
     def counts(self) -> Counter[str]:
         """How many collectives there were of each kind, bookkeeping apart."""
@@ -171,7 +170,6 @@ class Collectives(TorchDispatchMode):
         if op.namespace == "profiler":  # a label begins or ends
             labels = {f"{kind} as all-to-all": kind for kind in KINDS}
             self._label = labels.get(args[0]) if isinstance(args[0], str) else None
-            self._sent_under_label, self._before_label = 0, len(self.events)
         if op.namespace in ("c10d", "_c10d_functional"):
             name = op.__name__.replace("_", "")  # torch has both allgather_ and all_gather
             for kind in KINDS:
@@ -194,11 +192,9 @@ class Collectives(TorchDispatchMode):
         elif kind == "all-to-all":
             size = _nbytes(named.get("input", named.get("input_tensors")))
             splits = named.get("input_split_sizes", [])
-            if self._label:  # together they send a piece to each other rank, and make one event
+            if self._label:  # its input has a piece for each other rank
                 kind, carried_as = self._label, "all-to-all"
-                self._sent_under_label += size
-                size = self._sent_under_label // (ranks - 1) * ranks
-                del self.events[self._before_label :]
+                size = size // (ranks - 1) * ranks
             elif sum(splits) > 0:
                 share = 1 - splits[group.rank()] / sum(splits)
         axis = self.axes.get(group, "world" if group is dist.group.WORLD else "other")

@@ -271,6 +271,8 @@ class _Bucket:
         self.rank, self.ranks, device = weights[0].rank, weights[0].ranks, weights[0].full.device
         backends = dist.get_backend_config(self.group)
         self.on_gloo = self.ranks > 1 and f"{device.type}:gloo" in backends
+        self.others = [rank for rank in range(self.ranks) if rank != self.rank]
+        self.own = -1 if self.on_gloo else self.rank  # where our piece is. On gloo, it comes last.
         self.tag = tag % (2**24 // self.ranks)  # so that a sum of tags is exact in fp32
 
         # The all-gather sends bytes, so dtypes may differ. The widest go first, to stay aligned.
@@ -281,34 +283,33 @@ class _Bucket:
         self.own_tag = torch.tensor([*self.tag.to_bytes(self.sizes[-1])], device=device).byte()
         self.tags = self.own_tag.repeat(self.ranks, 1)
         self.pieces = self.own_tag.new_empty(self.ranks, sum(self.sizes))
-        self.own_piece = self.pieces[self.rank]
+        self.own_piece = self.pieces[self.own]
         *parts, self.tag_in_piece = self.own_piece.split(self.sizes)
         part_of = dict(zip(packed, parts, strict=True))
         self.shards_in_piece = [one.as_shard(part_of[one].view(one.full.dtype)) for one in weights]
         tables = [weight.table for weight in packed] + [self.tags]
-        # If the shards are views of the full tensors, only the other ranks' pieces need unpacking.
-        spans = [slice(self.rank), slice(self.rank + 1, None)] if in_place else [slice(None)]
-        self.to_unpack = [(self.pieces[span], [one[span] for one in tables]) for span in spans]
+        self.to_unpack = [(self.pieces, tables)]
+        if self.on_gloo:  # one piece at a time. Shards that are `in_place` need no unpacking.
+            senders = enumerate(self.others if in_place else [*self.others, self.rank])
+            self.to_unpack = [(self.pieces[i], [one[r] for one in tables]) for i, r in senders]
         self.pieces.untyped_storage().resize_(0)  # it has memory only while it is in use
 
     @torch.no_grad()
     def all_gather(self, shards: list[Tensor]) -> Callable[[], None]:
         """Starts to fill each weight's full tensor from all ranks' shards."""
-        pieces, rank = self.pieces, self.rank
+        pieces = self.pieces
         pieces.untyped_storage().resize_(pieces.nbytes)
         torch._foreach_copy_(self.shards_in_piece, shards)
         self.tag_in_piece.copy_(self.own_tag)
         if self.on_gloo:
-            copies = self.own_piece.expand_as(pieces)
-            wait = self.exchange("all-gather", copies, pieces[:rank], pieces[rank + 1 :])
+            wait = self.exchange("all-gather", self.own_piece.expand_as(pieces[:-1]), pieces[:-1])
         else:
             wait = _all_gather(pieces.view(-1), self.own_piece, self.group, async_op=True).wait
 
         def finish() -> None:
             wait()
             for arrived, tables in self.to_unpack:
-                if len(arrived):
-                    torch.split_with_sizes_copy(arrived, self.sizes, dim=1, out=tables)
+                torch.split_with_sizes_copy(arrived, self.sizes, dim=-1, out=tables)
             pieces.untyped_storage().resize_(0)
             _check_in_step((self.tags == self.own_tag).all())
 
@@ -327,18 +328,23 @@ class _Bucket:
         padding = [0] * (-(sum(widths) + len(used) + 1) % 4)  # to a multiple of 16 bytes
         tail = torch.tensor([*used, *padding, self.tag], dtype=dtype)
         columns.append(tail.to(self.tags.device, non_blocking=True).repeat(self.ranks))
-        pieces = torch._chunk_cat(columns, dim=0, num_chunks=self.ranks)  # as FSDP2 packs
-        total = pieces[self.rank] if keep_full else torch.empty_like(pieces[0])  # a view keeps all
-        if self.on_gloo:
-            others = torch.empty_like(pieces[1:])
-            wait = self.exchange("reduce-scatter", pieces, others[: self.rank], others[self.rank :])
+        pieces = columns[-1].new_empty(self.ranks, sum(widths) + len(tail))
+        total = pieces[self.own] if keep_full else torch.empty_like(pieces[0])  # a view keeps all
+        if self.on_gloo:  # we pack only what we send, and `finish` adds our own part to the sum
+            tables = [_padded(column, self.ranks).view(self.ranks, -1) for column in columns]
+            torch.cat([one[r] for r in self.others for one in tables], out=pieces[:-1].view(-1))
+            arrived = total[None] if self.ranks == 2 else torch.empty_like(pieces[:-1])
+            wait = self.exchange("reduce-scatter", pieces[:-1], arrived)
         else:
+            torch._chunk_cat(columns, dim=0, num_chunks=self.ranks, out=pieces)  # as FSDP2 packs
             wait = _reduce_scatter(total, pieces.view(-1), group=self.group, async_op=True).wait
 
         def finish() -> dict[_Weight, DTensor]:
             wait()
             if self.on_gloo:
-                torch.add(pieces[self.rank], functools.reduce(Tensor.add_, others), out=total)
+                total.copy_(functools.reduce(Tensor.add_, arrived))  # with 2 ranks, a no-op
+                parts = [table[self.rank] for table in tables]
+                torch._foreach_add_(total.split([len(part) for part in parts]), parts)
             _check_in_step(total[-1] == self.tag * self.ranks)
             *means, flags = total.div_(self.ranks).split([*widths, len(tail)])
             by_any_rank = used if all(used) else flags.tolist()  # which makes the host wait
@@ -350,16 +356,12 @@ class _Bucket:
 
         return finish
 
-    def exchange(self, kind: str, pieces: Tensor, from_lower: Tensor, from_higher: Tensor) -> Any:
+    def exchange(self, kind: str, outgoing: Tensor, incoming: Tensor) -> Any:
         """Sends each other rank its piece. gloo's own reduce-scatter and all-gather waste work."""
-        lower = [int(rank < self.rank) for rank in range(self.ranks)]
-        higher = [int(rank > self.rank) for rank in range(self.ranks)]
+        counts = [int(rank != self.rank) for rank in range(self.ranks)]
         send: Any = functools.partial(dist.all_to_all_single, group=self.group, async_op=True)
-        # Up the ranks and down the ranks go separately, so our own piece can stay where it is.
         with torch.profiler.record_function(f"{kind} as all-to-all"):  # its name in traces
-            up = send(from_lower, pieces[self.rank + 1 :].contiguous(), lower, higher)
-            down = send(from_higher, pieces[: self.rank].contiguous(), higher, lower)
-        return lambda: (up.wait(), down.wait())
+            return send(incoming, outgoing.contiguous(), counts, counts).wait
 
 
 def _wait_for(in_flight: list[Callable[[], None]], all_but: int = 0) -> None:
@@ -389,10 +391,8 @@ class _Weight:
         self.width = self.each * full.shape[1:].numel()
         self.placements = (Shard(0),) if full.ndim else (Replicate(),)
         self.specs: dict[torch.dtype, Any] = {}
-        padded = full.data
-        if full.numel() != self.ranks * self.width or not full.is_contiguous():
-            padded = padded.new_zeros(self.ranks * self.each, *full.shape[1:])
-            full.data = (padded[: len(full)] if full.ndim else padded[self.rank]).copy_(full.data)
+        padded = _padded(full.data if full.ndim else full.data.repeat(self.ranks), self.ranks)
+        full.data = padded[: len(full)] if full.ndim else padded[self.rank]
         self.table = padded.view(-1).view(torch.uint8).view(self.ranks, self.width * full.itemsize)
         self.shard, self.address = self.rows(full.data), full.data_ptr()
 
@@ -439,6 +439,13 @@ class _Weight:
         return new
 
 
+def _padded(full: Tensor, ranks: int) -> Tensor:
+    """Adds rows of zeros, if it must, so that each rank can have equally many."""
+    if missing := -len(full) % ranks:
+        full = nn.functional.pad(full, [0, 0] * (full.ndim - 1) + [0, missing])  # dim 0 comes last
+    return full.contiguous()
+
+
 # Stages 1 and 2: when each bucket is reduced, and the inner optimizer
 
 
@@ -455,7 +462,7 @@ class _Reducer:
         self.group, self.stage = group or dist.distributed_c10d._get_default_group(), stage
         self.mesh_on = functools.cache(functools.partial(DeviceMesh.from_group, self.group))
         # A GPU wants few collectives. On a CPU, small buffers stay in the cache.
-        self.bucket_bytes = bucket_bytes or (4 if dist.get_backend(group) == "gloo" else 25) * 2**20
+        self.bucket_bytes = bucket_bytes or (6 if dist.get_backend(group) == "gloo" else 25) * 2**20
         self.weights: dict[Tensor, _Weight] = {}
         self.order: list[Tensor] = []  # the parameters, as rank 0's first backward reached them
         self.buckets: list[_Bucket] = []
@@ -635,17 +642,15 @@ class _Schedule:
     @torch.compiler.disable  # torch.compile must not trace into the hooks
     def pre_forward(self, unit: _Unit, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.recover()
-        if self.backward.is_running():  # a recompute
-            unit.unshard()
-        elif unit is self.root:
-            self.reshard()  # the weights may have changed since the last forward
-            self.ran, self.in_root = [], True
-            self.unshard(unit, prefetch=self.next.get(unit))
-        elif self.in_root:
-            self.unshard(unit, prefetch=self.next.get(unit))
-        else:
-            unit.reshard()
-            unit.unshard()
+        if not self.backward.is_running():  # or else this is a recompute
+            if unit is self.root:
+                self.reshard()  # the weights may have changed since the last forward
+                self.ran, self.in_root = [], True
+            if self.in_root:
+                self.prefetch(self.next.get(unit), after=unit)
+            else:
+                unit.reshard()
+        unit.unshard()
         return _cast(args, unit.dtype), _cast(kwargs, unit.dtype)
 
     @torch.compiler.disable
@@ -683,14 +688,13 @@ class _Schedule:
         finally:
             self.post_forward(self.root, method.__self__, args, None)
 
-    def unshard(self, unit: _Unit, prefetch: _Unit | None) -> None:
-        unit.start_all_gather()
-        if prefetch:
-            if self.prefetched.finish_all_gather and self.prefetched not in (unit, prefetch):
+    def prefetch(self, unit: _Unit | None, after: _Unit) -> None:
+        after.start_all_gather()  # it is needed sooner, so it goes first
+        if unit:
+            if self.prefetched.finish_all_gather and self.prefetched not in (after, unit):
                 self.prefetched.reshard()  # our last guess was wrong, so free its buffer
-            prefetch.start_all_gather()
-            self.prefetched = prefetch
-        unit.unshard()
+            unit.start_all_gather()
+            self.prefetched = unit
 
     def reshard(self) -> None:
         """Frees all the full tensors. The model's attributes are then its shards again."""
@@ -721,22 +725,23 @@ class _Schedule:
             if done and done is not self.current:
                 self.reduce(done)
                 done.reshard()
-            self.unshard(self.current, prefetch=self.todo[-1] if self.todo else None)
+            self.prefetch(self.todo[-1] if self.todo else None, after=self.current)
+            self.current.unshard()
 
     def reduce(self, unit: _Unit) -> None:
         _wait_for(self.in_flight)  # which may be this same unit's, from another forward
-        training = [slot for slot in unit.slots if slot.trains()]
-        if self.sync and training:
-            return self.in_flight.append(unit.reduce())
+        if self.sync and any(slot.trains() for slot in unit.slots):
+            self.in_flight.append(unit.reduce())
+            return
         # Under `no_sync`, a local gradient waits in the shard's `.grad`, for `zero_grad` to find.
         # It is "partial", which means that the true value is the mean of what the ranks hold.
-        for slot in training:
-            if (local := slot.take_local_gradient()) is not None:
+        for slot in unit.slots:
+            if slot.trains() and (local := slot.take_local_gradient()) is not None:
                 slot.shard.grad = DTensor.from_local(local, unit.mesh, [Partial("avg")])
 
     def after_backward(self) -> None:
         self.go_back_to(0)
-        for unit in self.blocks:  # any other block's gradients came by a way that had no hook
+        for unit in self.blocks:  # the last block reached, and any whose gradients passed no hook
             grads = [slot.weight.full.grad for slot in unit.slots if slot.trains()]
             if unit is self.current or any(grad is not None for grad in grads):
                 self.reduce(unit)

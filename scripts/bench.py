@@ -213,7 +213,7 @@ def link(rounds: int, title: str) -> None:
     gradients = torch.zeros(sum(p.numel() for p in fresh().parameters()))
     steps = contenders(length=256) | {"link": lambda: torch.distributed.all_reduce(gradients)}
     del steps["torch fsdp1"]
-    # DDP does better with zero.py's 4 MB buckets than with its own 25 MB.
+    # DDP does better with 4 MB buckets than with its own 25 MB.
     ddp = DistributedDataParallel(fresh(), gradient_as_bucket_view=True, bucket_cap_mb=4)
     steps["torch ddp"] = bare_loop(ddp)
     model = fresh()

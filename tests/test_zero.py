@@ -338,13 +338,16 @@ def test_element_wise_optimizers_pass_and_the_check_draws_no_random_number(name,
 def live_bytes():
     gc.collect()
     tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter)]
+    # The collector doesn't know of a gradient until Python has looked at it.
+    tensors += [t.grad for t in tensors if t.is_leaf and type(t.grad) is torch.Tensor]
     return sum(s.nbytes() for s in {t.untyped_storage() for t in tensors if not t.is_meta})
 
 
 def bytes_per_parameter(strategy):
     """Counts every live tensor, so nothing can hide in a buffer."""
     before, seen = live_bytes(), {}
-    job = train.build_job(flags.Config(strategy=strategy, dim=256, layers=12, seq_len=4), CPU)
+    # The model must be much larger than a bucket, whose buffers have a fixed size.
+    job = train.build_job(flags.Config(strategy=strategy, dim=256, layers=24, seq_len=4), CPU)
     batch = dict.fromkeys(("inputs", "labels"), torch.ones(4, 4, dtype=torch.long))
     job.step(1, batch)
     job.optimizer.register_step_pre_hook(lambda *_: seen.update(step=live_bytes()))

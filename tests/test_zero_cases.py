@@ -245,9 +245,11 @@ def gradient_storage(stage):
     return measure.model_state(model, optimizer)["gradients"]
 
 
-def test_stage_1_keeps_the_full_gradient_and_stage_2_frees_it():
-    assert launch(4, gradient_storage, 1) == [4 * (64 + 16)] * 4  # a piece has a flag and a tag
-    assert launch(4, gradient_storage, 2) == [64 + 16] * 4
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_stage_1_keeps_the_full_gradient_and_stage_2_frees_it(ranks):
+    piece = 8 * 8 * 4 // ranks + 16  # it also has a flag and a tag
+    assert launch(ranks, gradient_storage, 1) == [ranks * piece] * ranks
+    assert launch(ranks, gradient_storage, 2) == [piece] * ranks
 
 
 def after_the_optimizer_is_gone():
