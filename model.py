@@ -89,21 +89,23 @@ class Rotary(nn.Module):
 
     def __init__(self, seq_len: int, head_dim: int) -> None:
         super().__init__()
-        self.register_buffer("cos", torch.empty(seq_len, head_dim // 2), persistent=False)
-        self.register_buffer("sin", torch.empty(seq_len, head_dim // 2), persistent=False)
+        self.register_buffer("cos", torch.empty(seq_len, 1, head_dim), persistent=False)
+        self.register_buffer("sin", torch.empty(seq_len, 1, head_dim), persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        positions, pairs = self.cos.shape
+        positions, pairs = self.cos.size(0), self.cos.size(-1) // 2
         speeds = 10_000.0 ** (-torch.arange(pairs) / pairs)
-        angles = torch.outer(torch.arange(positions), speeds)
-        self.cos.copy_(angles.cos())
-        self.sin.copy_(angles.sin())
+        angles = torch.outer(torch.arange(positions), speeds).unsqueeze(1)  # [T, 1, pairs]
+        self.cos.copy_(torch.cat([angles.cos(), angles.cos()], dim=-1))
+        self.sin.copy_(torch.cat([-angles.sin(), angles.sin()], dim=-1))
 
-    def forward(self, x: Tensor) -> Tensor:  # [B, heads, T, head_dim]
-        cos, sin = self.cos[: x.size(2)], self.sin[: x.size(2)]
-        a, b = x.float().chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
+    def forward(self, x: Tensor) -> Tensor:  # [B, T, heads, head_dim]
+        # A channel `a` in the first half of a head is paired with a channel `b` in the second half.
+        # Turning the pair makes it (a cos - b sin, b cos + a sin). `self.sin` holds that minus.
+        cos, sin = self.cos[: x.size(1)].to(x.dtype), self.sin[: x.size(1)].to(x.dtype)
+        partners = x.roll(x.size(-1) // 2, dims=-1)  # swaps the two halves
+        return x * cos + partners * sin
 
 
 class Attention(nn.Module):
@@ -121,10 +123,11 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:  # [B, T, D]
         # The head count is left as -1: under tensor parallelism a rank has only some heads.
         q, k, v = (
-            project(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # [B, heads, T, head_dim]
+            project(x).unflatten(-1, (-1, self.head_dim))  # [B, T, heads, head_dim]
             for project in (self.query, self.key, self.value)
         )
         q, k = self.rotary(q), self.rotary(k)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, heads, T, head_dim]
         # Each query head gets a copy of its group's keys and values. `enable_gqa=True` would save
         # the copies, but on CUDA in fp32, or before Ampere, it needs memory quadratic in T.
         if (group := q.size(1) // k.size(1)) > 1:

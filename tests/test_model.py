@@ -20,7 +20,7 @@ def test_no_token_sees_a_later_one(experts):
 
 def test_rotary_scores_depend_on_distance_alone():
     torch.manual_seed(0)
-    q, k = (Rotary(12, 8)(torch.randn(8).expand(1, 1, 12, 8))[0, 0] for _ in range(2))
+    q, k = (Rotary(12, 8)(torch.randn(8).expand(1, 12, 1, 8))[0, :, 0] for _ in range(2))
     scores = q @ k.T
     torch.testing.assert_close(scores[1:, 1:], scores[:-1, :-1])
     assert scores[:, 0].std() > 0.1
