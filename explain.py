@@ -429,7 +429,7 @@ def show_dry_run(report: Report) -> str:
 
 ACCURACY = (
     "This is an estimate. On 209 published FSDP runs that it was not fitted to, its median error "
-    "was 9%. Those runs were MosaicML's, not ours: train.py fuses few kernels, and took 1.4 "
+    "was 9%. Those runs were MosaicML's, not ours: train.py fuses few kernels, and took 1.2 "
     "times its estimate on one H100. The memory is model.py's, and a fused trainer needs less."
 )
 ZERO_STAGES = {"single": 0, "ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp2": 3}
