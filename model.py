@@ -1,9 +1,8 @@
 """A small Llama-style transformer, dense or mixture-of-experts.
 
 This is plain single-process code: it holds every weight and sends nothing. The other files
-spread it over ranks from the outside, and it helps them in three ways. Every module can rebuild
-its own tensors (`reset_parameters`), attention works with however many heads it is given, and
-the experts always run, even on no tokens.
+spread it over ranks from the outside, and it helps them in two ways. Attention works with however
+many heads it is given, and the experts always run, even on no tokens.
 
     import torch
     from model import ModelConfig, Transformer
@@ -89,23 +88,24 @@ class Rotary(nn.Module):
 
     def __init__(self, seq_len: int, head_dim: int) -> None:
         super().__init__()
-        self.register_buffer("cos", torch.empty(seq_len, 1, head_dim), persistent=False)
-        self.register_buffer("sin", torch.empty(seq_len, 1, head_dim), persistent=False)
+        self.register_buffer("cos", torch.empty(seq_len, head_dim // 2), persistent=False)
+        self.register_buffer("sin", torch.empty(seq_len, head_dim // 2), persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        positions, pairs = self.cos.size(0), self.cos.size(-1) // 2
+        positions, pairs = self.cos.shape
         speeds = 10_000.0 ** (-torch.arange(pairs) / pairs)
-        angles = torch.outer(torch.arange(positions), speeds).unsqueeze(1)  # [T, 1, pairs]
-        self.cos.copy_(torch.cat([angles.cos(), angles.cos()], dim=-1))
-        self.sin.copy_(torch.cat([-angles.sin(), angles.sin()], dim=-1))
+        angles = torch.outer(torch.arange(positions), speeds)
+        self.cos.copy_(angles.cos())
+        self.sin.copy_(angles.sin())
 
     def forward(self, x: Tensor) -> Tensor:  # [B, T, heads, head_dim]
         # A channel `a` in the first half of a head is paired with a channel `b` in the second half.
-        # Turning the pair makes it (a cos - b sin, b cos + a sin). `self.sin` holds that minus.
-        cos, sin = self.cos[: x.size(1)].to(x.dtype), self.sin[: x.size(1)].to(x.dtype)
-        partners = x.roll(x.size(-1) // 2, dims=-1)  # swaps the two halves
-        return x * cos + partners * sin
+        # Turning the pair (a, b) gives (a, b) cos + (b, a) (-sin, sin).
+        cos = self.cos[: x.size(1), None].to(x.dtype)  # [T, 1, head_dim / 2]
+        sin = self.sin[: x.size(1), None].to(x.dtype)
+        swapped = x.roll(x.size(-1) // 2, dims=-1)
+        return x * torch.cat([cos, cos], dim=-1) + swapped * torch.cat([-sin, sin], dim=-1)
 
 
 class Attention(nn.Module):
