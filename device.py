@@ -4,18 +4,19 @@ A job is N copies of one script, called ranks. torchrun tells each its number, `
 it a device, and `process_group` connects it to the others. The later sections stand alone:
 
 - `patch_premul_sum` supplies a reduction that FSDP2 can need, and that gloo and older HCCL lack.
-- `materializer` initializes a model that is too large to build on any one device.
+- `deferred` initializes a model that is too large to build on any one device.
 - `to_device`, `timer` and `memory_report` do small chores on any kind of device.
 
     import torch
     from torch.distributed.fsdp import fully_shard
-    from device import materializer, pick_device, process_group, rank
+    from device import deferred, pick_device, process_group, rank
+
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
 
     device = pick_device()
     with process_group(device):
-        with torch.device("meta"):
-            model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
-        materialize = materializer(model, device, seed=0)
+        model, materialize = deferred(build, device, seed=0)
         fully_shard(model)
         materialize(model)
         print(rank(), model[0].weight.to_local().shape)
@@ -25,7 +26,7 @@ import copy
 import functools
 import inspect
 import os
-import re
+import random
 import sys
 import time
 import warnings
@@ -36,23 +37,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public name
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode  # no public name
+from torch.utils._pytree import tree_leaves, tree_map_only  # no public names
 
 __all__ = [
     "Memory",
     "all_reduce",
     "barrier",
     "broadcast",
+    "deferred",
     "gather",
     "is_main",
-    "materializer",
     "memory_report",
     "patch_premul_sum",
     "pick_device",
@@ -63,6 +66,8 @@ __all__ = [
     "unpatch_premul_sum",
     "world_size",
 ]
+
+_Model = TypeVar("_Model", bound=nn.Module)
 
 # Device and process group
 
@@ -249,330 +254,109 @@ def _scale_then_sum(collective: Callable[..., Any], argument: str) -> Callable[.
     return patched
 
 
-# Materializing: from the meta device to real tensors
+# Deferred initialization
 #
-# On the meta device, tensors have shapes but no memory, so a model of any size can be built and
-# sharded there. Each rank then needs memory and values for its own shards. It can't initialize the
-# shards directly: with one seed, every rank would draw the same numbers for its different rows. So
-# every rank draws each full tensor, one module at a time, and keeps its shard. Nothing is sent, and
-# more ranks make it no faster.
+# A model that needs sharding fits on no rank, so we can't build it first and shard it afterwards.
+# torch's meta device solves half of that problem. A meta tensor has a shape but no memory, so a
+# model of any size can be built and sharded there. But a meta tensor has no values either, and so
+# all that the model's `__init__` did to its weights is lost.
+#
+# So we record what `__init__` does. We run it on fake tensors, which also have no memory, and note
+# each operator on a list, called the tape:
+#
+#     __init__                                  the tape
+#     self.a = nn.Parameter(torch.randn(8))     0   a = randn(8), from seed s
+#     self.b = nn.Parameter(torch.randn(8))     1   b = randn(8), from seed s + 1
+#     self.a.data *= 0.1                        2   a.mul_(0.1), which needs line 0
+#
+# After sharding, each rank materializes the weights: it gives them memory and values, one weight at
+# a time. For `a`, it replays lines 0 and 2 on a real, full tensor, keeps its own shard of the
+# result, and frees the rest. Each random line has a seed of its own, so line 1 draws the same `b`
+# whether or not line 0 was replayed before it.
+#
+# Why not draw only the shard? With one seed, all ranks would draw the same numbers for their
+# different rows. With a seed for each rank, the weights would depend on the number of ranks. So
+# every rank draws every full tensor. Nothing is sent, and more ranks make the start no faster.
 
 
-def materializer(
-    model: nn.Module,
+def deferred(
+    build: Callable[[], _Model],
     device: torch.device,
     *,
     seed: int = 0,
-    init: Callable[[nn.Module], None] | None = None,
-    adjust: Callable[[str, Tensor], None] | None = None,
     weights: Mapping[str, Tensor] | None = None,
     strict: bool = True,
     report: Callable[[str], Any] = warnings.warn,
     offload: bool = False,
-) -> Callable[..., None]:
-    """Call this before sharding. It returns `materialize(module, recurse=True)`, to call after.
+) -> tuple[_Model, Callable[..., None]]:
+    """Returns the model of `build()` on the meta device, and a function that materializes it.
 
-    `materialize` fills each meta tensor in place, so tied weights stay tied. Tensors that have
-    values keep them. All go to `device`, except that `offload` keeps parameters on the CPU.
+        model, materialize = deferred(lambda: GPT(config), device)
+        fully_shard(model)
+        materialize(model)
 
-    Whatever the model's `__init__` did to values is lost, because a meta tensor has none. Values
-    come from `init(module)`. By default that runs the module's `reset_parameters`, and then
-    whichever of `_init_weights(module)` and `init_weights()` the model has. `init` can't tell one
-    Linear from another, as it gets no names. For that there is `adjust(name, tensor)`, which runs
-    next and changes the full tensor in place. It goes by the names of `named_parameters()`, so a
-    tied weight has only its first. For example, nanoGPT's `__init__` ends by shrinking its
-    residual projections:
+    Each parameter and buffer gets the values that `build` would have given it. The random ones
+    depend on `seed`, and never on how the model is sharded. Only `build` is recorded, so whatever
+    sets values belongs inside it: a call of `model.init_weights()`, say, or adding LoRA's layers.
 
-        def adjust(name, tensor):
-            if name.endswith("c_proj.weight"):
-                tensor /= math.sqrt(2 * layers)
+    `materialize(module, recurse=True)` fills the tensors in place, so tied weights stay tied. It
+    puts them on `device`, except that `offload` keeps the parameters on the CPU.
 
-    Two such losses are noticed and refused: a LoRA matrix that should be zero and, if you give
-    neither `init` nor `adjust`, one of torch's own layers that `__init__` has drawn anew.
+    To start from trained values, give `weights`: a state dict of full tensors, which may be
+    memory-mapped or lazy. Then only the buffers that state dicts leave out are replayed. With
+    `strict=False`, so is whatever else `weights` lacks, and a key that the model lacks is ignored.
+    Rank 0 calls `report` with the names of both kinds. A wrong shape is always an error.
 
-    The values depend on `seed` and on the tensor's name, and never on how the model is sharded.
-
-    If `weights` is given, the values come from there instead, apart from buffers that state dicts
-    leave out. It is a state dict of full tensors, which may be memory-mapped or lazy. With
-    `strict=False`, what it lacks is initialized, and what the model lacks is ignored. On rank 0,
-    `report` is called with the names of both. A wrong shape is always an error.
+    It is an error for `build` to load a file, to use a GPU, or to make a lazy module. So is a later
+    use of a tensor that `build` made, unless that tensor is a parameter or a buffer.
     """
-    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
-    if weights is not None:
-        _check_names(model, weights, strict, report)
-    draw = _initializer(model, seed, init, adjust)
-    full_tensor = _full_tensors(model, weights or {}, draw, strict=strict and weights is not None)
+    # 1. Record.
+    tape = _Tape(seed)
+    with _seeded(tape.seeds[0]), _explaining_errors(tape), torch.device("cpu"), tape:
+        model = build()
 
+    # 2. Put meta tensors in place of the fake ones, as torch's wrappers know how to shard those.
+    starts = _move_to_meta(model, tape)
+    if weights is not None:
+        _check_keys(model, weights, strict, report)
+
+    # 3. Replay, once the caller has sharded the model.
     @torch.no_grad()
     def materialize(root: nn.Module, recurse: bool = True) -> None:
         modules = root.modules() if recurse else [root]
         for module in modules:
-            for name, tensor in _own_tensors(module).items():
-                is_parameter = isinstance(tensor, nn.Parameter)
-                target = torch.device("cpu") if offload and is_parameter else device
-                if tensor.is_meta:
-                    new = torch.empty_like(tensor, device=target)  # if sharded, only the shard
-                    _copy_own_shard(new, full_tensor(prefixes[module] + name, tensor.shape))
-                elif tensor.device.type != target.type:
-                    new = tensor.to(target)
-                else:
-                    continue
-                _swap(tensor, new)
+            for attribute, tensor in _own_tensors(module).items():
+                if tensor.is_meta:  # a tied weight may have been filled under its other name
+                    _check_unchanged(starts, module, attribute)
+                    is_offloaded = offload and isinstance(tensor, nn.Parameter)
+                    target = torch.device("cpu") if is_offloaded else device
+                    _fill(tensor, full_tensor(starts[module, attribute]), target)
 
-    return materialize
+    def full_tensor(start: _Start) -> Tensor:
+        for key in start.keys:
+            if weights is not None and key in weights:
+                return _read_weight(weights, key, start)
+        return tape.values_of(start.recorded, start.name)
 
-
-def _full_tensors(
-    model: nn.Module, weights: Mapping[str, Tensor], draw: Callable[[str], Tensor], strict: bool
-) -> Callable[[str, torch.Size], Tensor]:
-    """Returns a function from a tensor's name to its full value, from `weights` or else `draw`."""
-    aliases = _aliases(model)
-
-    def full_tensor(name: str, shape: torch.Size) -> Tensor:
-        if name not in aliases:  # a buffer that state dicts leave out
-            return draw(name)
-        # A file may have a tied weight under any of its names. It is drawn under the first.
-        found = [weights[alias] for alias in aliases[name] if alias in weights]
-        if not found and strict:
-            raise ValueError(f"the weights lack {name}")
-        if not found:
-            return draw(aliases[name][0])
-        if found[0].shape != shape:
-            raise ValueError(f"{name} is {list(found[0].shape)} in the weights, not {list(shape)}")
-        if not all(torch.equal(found[0], other) for other in found[1:]):
-            raise ValueError(f"the model ties {' and '.join(aliases[name])}; the weights do not")
-        return found[0]
-
-    return full_tensor
+    return model, materialize
 
 
-def _initializer(
-    model: nn.Module,
-    seed: int,
-    init: Callable[[nn.Module], None] | None,
-    adjust: Callable[[str, Tensor], None] | None,
-) -> Callable[[str], Tensor]:
-    """Returns a function from a tensor's name to its full initial value.
-
-    It works on an unsharded meta copy of the model, and gives memory to one module at a time.
-    """
-    unsharded = copy.deepcopy(model).to("meta")
-    check_not_lost = _lost_init_check(model, unsharded, trust_the_caller=bool(init or adjust))
-    init = init or _default_init(unsharded)
-
-    @functools.lru_cache(maxsize=1)  # a module's tensors are asked for one after another
-    def draw_module(path: str, integer_fill: int = 0) -> dict[str, Tensor]:
-        module = unsharded.get_submodule(path)
-        _make_empty(module, "cpu")
-        for tensor in _own_tensors(module).values():
-            tensor.fill_(torch.nan if tensor.is_floating_point() else integer_fill)
-        with torch.random.fork_rng(devices=[]), _MostlyOnMeta():
-            torch.default_generator.manual_seed(zlib.crc32(f"{seed} {path}".encode()))
-            # The module first and then each of its parents, since a parent may overrule it.
-            parts = path.split(".") if path else []
-            for depth in range(len(parts), -1, -1):
-                init(unsharded.get_submodule(".".join(parts[:depth])))
-            if adjust:
-                for attribute, tensor in _own_tensors(module).items():
-                    _adjust_in_place(adjust, ".".join([*parts, attribute]), tensor)
-        if isinstance(module, nn.Embedding) and module.padding_idx is not None:
-            module.weight[module.padding_idx] = 0
-        values = {name: tensor.detach() for name, tensor in _own_tensors(module).items()}
-        _make_empty(module, "meta")
-        return values
-
-    def draw(name: str) -> Tensor:
-        path, _, attribute = name.rpartition(".")
-        value = draw_module(path)[attribute]
-        # We filled the tensor with NaN before initializing it. If any NaN remains, nothing
-        # initialized it. Integers have no NaN, so we draw them again over another fill and compare.
-        if value.is_floating_point():
-            unset = value.isnan()
-        else:
-            unset = value != draw_module(path, integer_fill=1)[attribute]
-        if unset.any():
-            raise ValueError(
-                f"nothing initializes {name}, so set it in reset_parameters or `adjust`"
-            )
-        check_not_lost(name, value)
-        return value
-
-    return draw
+def _fill(tensor: Tensor, full: Tensor, device: torch.device) -> None:
+    """Gives a meta tensor memory on `device`, and this rank's part of the values in `full`."""
+    new = torch.empty_like(tensor, device=device)
+    if isinstance(new, DTensor):  # it is sharded, so it has memory for this rank's shard alone
+        mesh, placements = new.device_mesh, new.placements
+        sizes, offsets = compute_local_shape_and_global_offset(new.shape, mesh, placements)
+        shard = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+        new.to_local().copy_(full[shard])
+    else:
+        new.copy_(full)
+    # Swapping keeps the Python object, so all that refers to `tensor` now has the new values.
+    torch.utils.swap_tensors(tensor, _in_the_role_of(tensor, new))
 
 
-def _default_init(model: nn.Module) -> Callable[[Any], None]:
-    """Returns an `init` that runs torch's initializers, and then the model's own."""
-    for_each_module: dict[nn.Module, Any] = {}
-    for owner in _outermost(model, _init_of_a_module):
-        for_each_module |= dict.fromkeys(owner.modules(), owner._init_weights)
-    for_all = {owner: _init_of_all(owner) for owner in _outermost(model, _init_of_all)}
-
-    def init(module: Any) -> None:
-        _reset_parameters(module)
-        if module in for_each_module:
-            for_each_module[module](module)
-        if module in for_all:
-            if not _accepts(for_all[module]):
-                raise ValueError("init_weights takes arguments, so call it from an `init`")
-            count = len(list(module.parameters()))
-            for_all[module]()
-            if len(list(module.parameters())) != count:
-                raise ValueError("init_weights ties or adds weights, so do that in __init__")
-
-    return init
-
-
-def _reset_parameters(module: Any) -> None:
-    if hasattr(module, "reset_parameters"):
-        module.reset_parameters()
-    if hasattr(module, "_reset_parameters"):  # nn.MultiheadAttention's name for it
-        module._reset_parameters()
-
-
-def _init_of_a_module(model: nn.Module) -> Any:
-    """Its `_init_weights(module)`, as in transformers and nanoGPT, or else None."""
-    method = getattr(model, "_init_weights", None)
-    return method if _accepts(method, model) else None
-
-
-def _init_of_all(model: nn.Module) -> Any:
-    """Its `init_weights()`, as in nanochat and torchtitan. transformers' only applies the other."""
-    method = getattr(model, "init_weights", getattr(model, "_init_weights", None))
-    is_own = inspect.ismethod(method) and not method.__module__.startswith("transformers.")
-    return method if is_own and method != _init_of_a_module(model) else None
-
-
-def _outermost(module: nn.Module, is_wanted: Callable[[nn.Module], Any]) -> list[Any]:
-    if is_wanted(module):
-        return [module]
-    return [found for child in module.children() for found in _outermost(child, is_wanted)]
-
-
-def _accepts(method: Any, *args: Any) -> bool:
-    try:
-        return bool(inspect.signature(method).bind(*args))
-    except TypeError:
-        return False
-
-
-class _MostlyOnMeta(TorchFunctionMode):
-    """Lets a method that initializes a whole model run while only one module has memory.
-
-    That method runs once for each module, and torch passes its every call on a tensor through here.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.device.__get__:
-            return torch.device("cpu")  # so that a table made on `weight.device` has values
-        tensors = [one for one in (*args, *(kwargs or {}).values()) if isinstance(one, Tensor)]
-        is_write = re.fullmatch(r"\w+[^_]_|__set__|__setitem__", func.__name__)  # such as normal_
-        if is_write and tensors and tensors[0].is_meta:
-            return tensors[0]  # even on the meta device it would take time
-        if is_write and any(one.is_meta for one in tensors):
-            raise ValueError("one module's weight is set from another's, so pass `weights`")
-        return func(*args, **(kwargs or {}))
-
-
-def _lost_init_check(
-    model: nn.Module, unsharded: nn.Module, trust_the_caller: bool
-) -> Callable[[str, Tensor], None]:
-    """Returns a function that refuses a drawn weight if `__init__` gave it a value of its own.
-
-    A meta tensor forgets what was written to it, but its version counts the writes. So we count how
-    many our initializers account for, on a copy. Any more were made by `__init__` itself.
-    """
-    writes = {name: p._version for name, p in model.named_parameters() if p.is_meta}
-
-    @functools.cache
-    def accounted_for() -> dict[str, int]:
-        before = {name: p._version for name, p in unsharded.named_parameters()}
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            for module in unsharded.modules():
-                _reset_parameters(module)
-                if method := _init_of_a_module(module):
-                    module.apply(method)
-            for module in _outermost(unsharded, _init_of_all):
-                _init_of_all(module)()
-        return {name: p._version - before[name] for name, p in unsharded.named_parameters()}
-
-    def check(name: str, value: Tensor) -> None:
-        if writes.get(name, 0) < 2:  # the first is the layer's own reset_parameters
-            return
-        # transformers skips `_init_weights` on the meta device, which spoils the count for LoRA.
-        is_lost = bool(re.search(r"lora_(b|up)\b", name.lower()) and value.any())
-        layer = unsharded.get_submodule(name.rpartition(".")[0])
-        if not trust_the_caller and type(layer).__module__.startswith("torch.nn"):
-            is_lost |= writes[name] > accounted_for()[name]
-        if is_lost:
-            raise ValueError(
-                f"what __init__ wrote to {name} is lost on the meta device, "
-                "so repeat in `adjust` all that it does to values"
-            )
-
-    return check
-
-
-def _adjust_in_place(adjust: Callable[[str, Tensor], Any], name: str, tensor: Tensor) -> None:
-    result = adjust(name, tensor)
-    if isinstance(result, Tensor) and result.untyped_storage() is not tensor.untyped_storage():
-        raise ValueError(f"`adjust` returned a new tensor for {name}, so change it in place")
-
-
-def _aliases(model: nn.Module) -> dict[str, list[str]]:
-    """For each name in the state dict, all the names of that tensor. A tied weight has several."""
-    names_by_tensor = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names_by_tensor[id(tensor)].append(name)
-    return {name: names for names in names_by_tensor.values() for name in names}
-
-
-def _check_names(
-    model: nn.Module, weights: Mapping[str, Tensor], strict: bool, report: Callable[[str], Any]
-) -> None:
-    aliases = _aliases(model)
-    extra = sorted(set(weights) - set(aliases))
-    if strict and extra:
-        raise ValueError(f"the weights have {extra[0]}, which the model lacks")
-    if strict or not is_main():
-        return
-    missing = []
-    for name, tensor in model.state_dict().items():
-        needs_values = getattr(tensor, "is_meta", False)
-        if needs_values and not any(alias in weights for alias in aliases[name]):
-            missing.append(name)
-    if extra:
-        report(f"ignoring what the model lacks: {', '.join(extra)}")
-    if missing:
-        report(f"initializing what the weights lack: {', '.join(missing)}")
-
-
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_buffers(recurse=False)) | dict(module.named_parameters(recurse=False))
-
-
-def _make_empty(module: nn.Module, device: str) -> None:
-    """Like `module.to_empty(recurse=False)`, but tied weights stay tied."""
-    for weight in module.parameters(recurse=False):
-        _swap(weight, torch.empty_like(weight, device=device))
-    for name, buffer in module.named_buffers(recurse=False):
-        setattr(module, name, torch.empty_like(buffer, device=device))
-
-
-def _swap(tensor: Tensor, new: Tensor) -> None:
-    """Whatever refers to `tensor` will have `new`."""
-    if isinstance(tensor, nn.Parameter):
-        new = nn.Parameter(new, tensor.requires_grad)
-    torch.utils.swap_tensors(tensor, new)
-
-
-def _copy_own_shard(target: Tensor, full: Tensor) -> None:
-    """Slices `full` where it lies, so that only the shard goes to the device."""
-    if isinstance(target, DTensor):
-        mesh, placements = target.device_mesh, target.placements
-        sizes, starts = compute_local_shape_and_global_offset(target.shape, mesh, placements)
-        full = full[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
-        target = target.to_local()
-    target.copy_(full)
+# You can stop here, if you only want to use `deferred`. How the tape records and replays is at the
+# end of the file.
 
 
 # Batches, time and memory
@@ -737,3 +521,468 @@ def _fresh_namespace(store: dist.Store, me: int, size: int, timeout: float) -> d
         prefix = store.get(f"ticket/{ticket}").decode()  # waits until rank 0 has written it
         store.add(f"{prefix}/joined", 1)
     return dist.PrefixStore(prefix, store)
+
+
+# Machinery for deferred initialization: the tape
+#
+# One tensor has three forms here:
+#
+#     fake    what `build` sees          no memory, but it claims to be on the CPU
+#     meta    what the tape notes        no memory. Operators on it work out their result's shape.
+#     real    what a replay computes     on the CPU
+#
+# The tape follows storages and not tensors. A storage is the memory behind a tensor, and all views
+# of the tensor share it. So a write to `weight[0]` or `weight.data` counts as a write to `weight`.
+# Meta tensors have storages too, which have a size but no bytes.
+
+
+class _NoValues(ValueError):
+    """An operator was given a fake tensor, and no tape was there to record it."""
+
+
+class _Fake(Tensor):
+    """`build` can't get meta tensors, since initializers such as `trunc_normal_` skip those."""
+
+    kept_as = "a tensor that `build` made"  # `_move_to_meta` puts its name here, if it finds one
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # While the tape records, it gets the operators in place of this method.
+        fake = next(one for one in tree_leaves((args, kwargs)) if isinstance(one, _Fake))
+        raise _NoValues(
+            f"{fake.kept_as} has no values, as it is neither a parameter nor a buffer, "
+            "so keep it with register_buffer(name, tensor, persistent=False)"
+        )
+
+    def tolist(self) -> Any:  # torch's own would read the memory
+        return [row.tolist() for row in self] if self.ndim > 0 else self.item()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"a fake tensor of shape {list(self.shape)}"
+
+
+@dataclass
+class _Line:
+    """One line of the tape: an operator, with meta tensors in place of the fake ones."""
+
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    result: Any
+    needs: set[int]  # the lines that last wrote to the storages that this line reads
+    default_dtype: torch.dtype  # `build` may change it for a while
+    random_state: Tensor | None = None  # the generator's, if the operator draws random numbers
+
+
+_UNSET = -1  # stands for the line that last wrote to a storage, if no line has
+
+
+class _Tape(TorchDispatchMode):
+    """Inside `with tape:`, torch calls `__torch_dispatch__` in place of each operator."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.lines: list[_Line] = []
+        self.last_write: dict[torch.UntypedStorage, int] = {}  # for each meta storage, a line
+        # Each fake tensor has a dummy storage of its own, by which we find its meta tensor. The
+        # Python object would not do as a key, since `fake.data = other` changes what it stands for.
+        self.metas: dict[torch.UntypedStorage, Tensor] = {}
+        # The seeds for the random lines. Hashing keeps those of `seed` and `seed + 1` far apart,
+        # and 2**40 keeps them apart from any seed that `build` may set for itself.
+        first = 2**40 + zlib.crc32(str(seed).encode())
+        self.seeds = range(first, first + 2**32)
+        self.refusal: str | None = None
+
+    # Recording
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.aten.lift_fresh.default:
+            # `torch.tensor` or `torch.from_numpy` has just made a real tensor from Python's data.
+            # The tape keeps those values, and `build` gets a fake clone, to which it may write.
+            op, args = torch.ops.aten.clone.default, (args[0].clone(),)
+        if _has_nothing_to_record(op, args, kwargs):
+            return op(*args, **kwargs)
+        if refusal := _why_it_cannot_be_recorded(op, args, kwargs):
+            self.refusal = refusal
+            raise ValueError(refusal)
+
+        # 1. Run the operator on meta tensors, to learn the shape of its result.
+        fakes_written = _written_by(op, args, kwargs)
+        args, kwargs = tree_map_only(_Fake, self.meta_of, (args, kwargs))
+        result = self.run_for_shapes(op, args, kwargs)
+
+        # 2. Note it, if it gives a storage new values. A view only shares those of another tensor,
+        #    `t_` and its like only change a shape, and `empty` and its like set no values.
+        metas_written = _written_by(op, args, kwargs)
+        writes = _storages(metas_written) | (_storages(result) - _storages((args, kwargs)))
+        changes_only_shape = torch.Tag.inplace_view in op.tags
+        if writes and not changes_only_shape and "empty" not in op.name():
+            self.add_line(op, args, kwargs, result, writes)
+
+        # 3. Answer with fake tensors. An argument that was changed in place may have a new shape.
+        for fake, meta in zip(fakes_written, metas_written, strict=True):
+            if changes_only_shape or fake.shape != meta.shape:
+                self.rebind(fake, meta)
+        return tree_map_only(Tensor, self.fake_of, result)
+
+    def run_for_shapes(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return _run_on_meta(op, args, kwargs)
+        except RuntimeError:
+            if op._schema.is_mutable:
+                raise
+        # The answer depends on values, as that of `.item()`, `if tensor:` or `nonzero` does. So we
+        # replay the arguments now. A later replay gives the same values, as the seeds are the same.
+        args, kwargs = self.values_of((args, kwargs), "a tensor whose values `build` reads")
+        return tree_map_only(Tensor, _meta_like, op(*args, **kwargs))
+
+    def add_line(self, op: Any, args: Any, kwargs: Any, result: Any, writes: set[Any]) -> None:
+        read = args[1:] if _ignores_the_old_values(op, args) else args
+        needs = self.last_writes_to((read, kwargs))
+        line = _Line(op, args, kwargs, result, needs, torch.get_default_dtype())
+        for storage in writes:
+            self.last_write[storage] = len(self.lines)
+        self.lines.append(line)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            given = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Generator)]
+            generator = given[0] if given else torch.default_generator
+            line.random_state = generator.get_state()
+            self.move_on(generator, line)
+
+    def move_on(self, generator: torch.Generator, line: _Line) -> None:
+        """A real draw would change the generator's state, so that the next draw differs."""
+        if generator.initial_seed() in self.seeds:  # we seeded it, so any new state will do
+            generator.manual_seed(generator.initial_seed() + 1)
+            return
+        # `build` has seeded it, and may count on the very numbers that follow from that seed. The
+        # only way to reach the state that comes after this draw is to draw.
+        with torch.random.fork_rng(devices=[]):
+            self.replay(line.result)
+            state = torch.get_rng_state()
+        generator.set_state(state)
+
+    def last_writes_to(self, tensors: Any) -> set[int]:
+        return {self.last_write.get(storage, _UNSET) for storage in _storages(tensors)}
+
+    def fake_of(self, meta: Tensor) -> Tensor:
+        layout, cpu = (meta.shape, meta.stride(), meta.storage_offset()), torch.device("cpu")
+        fake = Tensor._make_wrapper_subclass(_Fake, *layout, dtype=meta.dtype, device=cpu)
+        self.metas[fake.untyped_storage()] = meta
+        return fake
+
+    def rebind(self, fake: Tensor, meta: Tensor) -> None:
+        """Makes an existing fake tensor stand for `meta`."""
+        new = self.fake_of(meta)
+        with self:  # torch runs an operator to check this assignment, and only we can answer it
+            fake.data = new
+
+    def meta_of(self, fake: Tensor) -> Tensor:
+        # A new view each time, so that a later `t_` or `resize_` can't change a line on the tape.
+        return torch.ops.aten.alias(self.metas[fake.untyped_storage()])
+
+    # Replaying
+
+    def values_of(self, tensors: Any, name: str) -> Any:
+        """Takes a meta tensor, or a nest of them, and gives the real ones."""
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+            values = self.replay(tensors)
+            # Some of the memory may come from `torch.empty`, and never have been set. To find out
+            # whether the values depend on such memory, we replay with other bytes in it.
+            if _UNSET in self.lines_for(tensors):
+                others = self.replay(tensors, unset_byte=255)
+                _check_initialized(values, others, name)
+        return values
+
+    def lines_for(self, tensors: Any) -> set[int]:
+        """The lines that last wrote to `tensors`, the lines that those need, and so on."""
+        found, to_visit = set(), self.last_writes_to(tensors)
+        while to_visit:
+            number = to_visit.pop()
+            found.add(number)
+            if number != _UNSET:
+                to_visit |= self.lines[number].needs - found
+        return found
+
+    @torch.no_grad()
+    def replay(self, tensors: Any, unset_byte: int = 0) -> Any:
+        memory: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # from meta to real
+
+        def real(tensor: Tensor) -> Tensor:
+            if not tensor.is_meta:  # Python's data, or a tensor from outside `build`
+                return tensor
+            storage = tensor.untyped_storage()
+            if storage not in memory:
+                filled = torch.full([storage.nbytes()], unset_byte, dtype=torch.uint8, device="cpu")
+                memory[storage] = filled.untyped_storage()
+            return _same_view_of(memory[storage], tensor)
+
+        # We free each intermediate result after the last line that uses it.
+        lines = [self.lines[number] for number in sorted(self.lines_for(tensors) - {_UNSET})]
+        last_use = {}
+        for line in lines:
+            last_use.update(dict.fromkeys(_storages((line.args, line.kwargs, line.result)), line))
+        for line in lines:
+            _run_line(line, real)
+            for storage in _storages((line.args, line.kwargs, line.result)) - _storages(tensors):
+                if last_use[storage] is line:
+                    del memory[storage]
+        return tree_map_only(Tensor, real, tensors)
+
+
+def _run_line(line: _Line, real: Callable[[Tensor], Tensor]) -> None:
+    """`real` gives the real tensor that stands for a meta tensor in this replay."""
+    args, kwargs = tree_map_only(Tensor, real, (line.args, line.kwargs))
+    if line.random_state is not None:  # the default generator stands in for any other
+        torch.set_rng_state(line.random_state)
+        args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
+    default_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(line.default_dtype)
+    try:
+        result = line.op(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(default_dtype)
+    for meta, values in zip(tree_leaves(line.result), tree_leaves(result), strict=True):
+        if isinstance(meta, Tensor):
+            real(meta).copy_(values)  # after an in-place operator, these two are the same already
+
+
+def _run_on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(Tensor, _meta_like, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("meta")
+    return op(*args, **kwargs)
+
+
+def _meta_like(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else torch.empty_like(tensor, device="meta")
+
+
+def _same_view_of(storage: torch.UntypedStorage, meta: Tensor) -> Tensor:
+    """A tensor that lies in `storage` just as `meta` lies in its own."""
+    tensor = torch.empty(0, dtype=meta.dtype, device="cpu")
+    tensor.set_(storage, meta.storage_offset(), meta.shape, meta.stride())
+    return tensor.conj() if meta.is_conj() else tensor  # a complex conjugate is a view too
+
+
+def _storages(nest: Any) -> set[torch.UntypedStorage]:
+    """Those of the meta tensors in any nest of lists, tuples and dicts."""
+    tensors = [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    return {tensor.untyped_storage() for tensor in tensors if tensor.is_meta}
+
+
+def _written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that `op` changes in place."""
+    names = [argument.name for argument in op._schema.arguments]
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    schema = torch._C._SchemaInfo(op._schema)  # unlike op._schema, it knows of BatchNorm's writes
+    written = [value for name, value in arguments.items() if schema.is_mutable(name)]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def _ignores_the_old_values(op: Any, args: Any) -> bool:
+    """Whether a replay of `op` can do without the earlier writes to its first argument.
+
+    This is only for speed. Many models let nn.Linear draw a weight, and then draw it again.
+    """
+    name = op.overloadpacket.__name__
+    if name in ("normal_", "uniform_", "fill_", "zero_", "copy_"):  # do they cover the storage?
+        return args[0].is_contiguous() and args[0].nbytes == args[0].untyped_storage().nbytes()
+    return name.endswith("_like") or name.startswith("new_")  # these take only a shape or a dtype
+
+
+def _has_nothing_to_record(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """`build` may use the meta device itself, and take views of real tensors from outside it."""
+    if kwargs.get("device") is not None:
+        return kwargs["device"].type == "meta"
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if not tensors or any(isinstance(tensor, _Fake) for tensor in tensors):
+        return False
+    return op.is_view or tensors[0].is_meta
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seeds torch's, Python's and numpy's generators for a while, since `build` may use any."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+# Machinery for deferred initialization: the model's tensors
+
+
+@dataclass
+class _Start:
+    """Where one parameter or buffer can get its first values."""
+
+    name: str
+    keys: list[str]  # in a state dict. A tied weight has several, and some buffers have none.
+    recorded: Tensor  # the tape's meta tensor, or else a real buffer from outside `build`
+    placeholder: Tensor  # a view of the meta tensor that went into the model
+
+
+_Starts = dict[tuple[nn.Module, str], _Start]  # by module and attribute, which sharding keeps
+
+
+def _move_to_meta(model: nn.Module, tape: _Tape) -> _Starts:
+    """Replaces each parameter and buffer by a meta tensor. Tied weights get the same one."""
+    keys = _keys_by_tensor(model)
+    starts: _Starts = {}
+    replacements: dict[Tensor, tuple[Tensor, _Start]] = {}
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        for attribute, tensor in _own_tensors(module).items():
+            if tensor not in replacements:
+                recorded = tape.meta_of(tensor) if isinstance(tensor, _Fake) else tensor.detach()
+                meta = torch.empty_like(recorded, device="meta")
+                start = _Start(prefix + attribute, keys[tensor], recorded, meta.detach())
+                replacements[tensor] = _in_the_role_of(tensor, meta), start
+            replacement, starts[module, attribute] = replacements[tensor]
+            setattr(module, attribute, replacement)
+        for attribute, value in vars(module).items():  # any that are still fake will raise if used
+            for leaf in tree_leaves(value):
+                if isinstance(leaf, _Fake):
+                    leaf.kept_as = prefix + attribute
+    _check_parameters({tensor: start for tensor, (_, start) in replacements.items()})
+    return starts
+
+
+def _in_the_role_of(old: Tensor, new: Tensor) -> Tensor:
+    """Makes `new` a parameter if `old` is one, with any marks such as `_no_weight_decay`."""
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad)
+    vars(new).update(vars(old) | vars(new))
+    return new
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return dict([*buffers, *parameters])
+
+
+def _keys_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
+    keys = defaultdict(list)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            keys[tensor].append(key)
+    return keys
+
+
+def _read_weight(weights: Mapping[str, Tensor], key: str, start: _Start) -> Tensor:
+    full, shape = weights[key], start.recorded.shape
+    if full.shape != shape:
+        raise ValueError(f"{key} is {list(full.shape)} in the weights, not {list(shape)}")
+    for other in start.keys:
+        if other != key and other in weights and not torch.equal(full, weights[other]):
+            raise ValueError(f"the model ties {key} and {other}; the weights do not")
+    return full
+
+
+# Guards for deferred initialization
+
+
+def _why_it_cannot_be_recorded(op: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    device = kwargs.get("device")
+    if device is not None and device.type != "cpu":
+        return f"`build` puts a tensor on {device}, so leave that to `materialize`"
+    if any(isinstance(one, torch.UntypedStorage) for one in args):
+        return (
+            "`build` loads tensors from a file, or deep-copies real ones, "
+            "so do that outside it, and pass them as `weights`"
+        )
+    if not all(isinstance(one, _Fake) for one in _written_by(op, args, kwargs)):
+        return "`build` writes to a tensor that it did not make, so clone that tensor first"
+    if "c10d" in op.namespace:
+        return "`build` runs a collective, so do that after `materialize`"
+    return None
+
+
+@contextmanager
+def _explaining_errors(tape: _Tape) -> Iterator[None]:
+    try:
+        yield
+    except _NoValues as error:  # torch hides these three from the tape
+        raise ValueError(
+            "`build` has a lazy module, a subclass of Tensor or a second thread, so give a lazy "
+            "module its input size, and use plain tensors on one thread"
+        ) from error
+    except Exception as error:
+        if not tape.refusal:
+            error.add_note(
+                "`deferred` ran `build` on fake tensors, which have no memory. If `build` works "
+                "outside `deferred`, move this step out of it, and pass the result in `weights`."
+            )
+            raise
+        if str(error) == tape.refusal:
+            raise
+    if tape.refusal:  # `build` has caught our error, or has raised another in its place
+        raise ValueError(tape.refusal)
+
+
+def _check_parameters(starts: dict[Tensor, _Start]) -> None:
+    """A parameter must be fake, and lose nothing when a new tensor takes its place."""
+    sharing = defaultdict(list)
+    for tensor, start in starts.items():
+        if not isinstance(tensor, nn.Parameter):
+            continue
+        if not start.recorded.is_meta:
+            raise ValueError(
+                f"{start.name} has memory already, as it would after `from_pretrained`, "
+                "so build it without its values, and pass those in `weights`"
+            )
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise ValueError(f"{start.name} has a gradient hook, so add that after `materialize`")
+        sharing[start.recorded.untyped_storage()].append(start)
+    for storage, users in sharing.items():
+        if len(users) > 1 and sum(one.recorded.nbytes for one in users) > storage.nbytes():
+            raise ValueError(
+                f"{users[0].name} and {users[1].name} are two parameters that share memory, "
+                "so tie them as in `a.weight = b.weight`, or give one of them a clone"
+            )
+
+
+def _check_keys(
+    model: nn.Module, weights: Mapping[str, Tensor], strict: bool, report: Callable[[str], Any]
+) -> None:
+    extra = sorted(set(weights) - set(model.state_dict()))
+    missing = []
+    for keys in _keys_by_tensor(model).values():
+        if not any(key in weights for key in keys):  # a tied weight needs only one of its keys
+            missing.append(keys[0])
+    if strict and extra:
+        raise ValueError(f"the weights have {extra[0]}, which the model lacks")
+    if strict and missing:
+        raise ValueError(f"the weights lack {missing[0]}")
+    if extra and is_main():
+        report(f"ignoring what the model lacks: {', '.join(extra)}")
+    if missing and is_main():
+        report(f"initializing what the weights lack: {', '.join(missing)}")
+
+
+def _check_unchanged(starts: _Starts, module: nn.Module, attribute: str) -> None:
+    """What happens to the model between `deferred` and `materialize` is not on the tape."""
+    start, tensor = starts.get((module, attribute)), getattr(module, attribute)
+    name = start.name if start else f"the {attribute} of a {type(module).__name__}"
+    if start is None or tensor.shape != start.placeholder.shape:
+        raise ValueError(f"{name} was made after `build` had returned, so make it in `build`")
+    # A tensor's version counts the writes to it. Sharding makes a new tensor, so we ask both.
+    if tensor._version > 0 or start.placeholder._version > 0:
+        raise ValueError(f"{name} was written to while it had no memory, so do that in `build`")
+
+
+def _check_initialized(values: Any, others: Any, name: str) -> None:
+    for one, other in zip(tree_leaves(values), tree_leaves(others), strict=True):
+        if isinstance(one, Tensor) and not torch.allclose(one, other, 0, 0, equal_nan=True):
+            raise ValueError(f"nothing initializes {name}, so give all of it values in `build`")

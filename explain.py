@@ -118,9 +118,9 @@ def measure_layout(job: train.Job) -> Report:
 
 def gradient_errors(job: train.Job, batch: dict[str, Tensor]) -> Report:
     """Takes the job's first step, and compares its gradients with those of a plain model."""
-    with torch.device("meta"):
-        plain = Transformer(job.config.shape)
-    device.materializer(plain, job.device, seed=job.config.seed)(plain)
+    shape, seed = job.config.shape, job.config.seed
+    plain, materialize = device.deferred(lambda: Transformer(shape), job.device, seed=seed)
+    materialize(plain)
     logits, routing = plain(batch["inputs"].to(job.device))
     loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].to(job.device).flatten())
     balance = job.config.balance * routing.imbalance.mean() if routing else 0
@@ -368,7 +368,7 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # no public names
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
-    job = train.build_job(config, torch.device("cpu"), materialize=lambda model: None)
+    job = train.build_job(config, torch.device("cpu"), dry_run=True)
     rounds, size = config.micro_batches(device.world_size())
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:

@@ -266,33 +266,42 @@ def build_optimizer(
 
 
 def build_job(
-    config: flags.Config,
-    where: torch.device,
-    materialize: Callable[..., None] | None = None,
-    resumes: bool = False,
+    config: flags.Config, where: torch.device, *, resumes: bool = False, dry_run: bool = False
 ) -> Job:
-    """Raises ValueError for a layout that can't work. A dry run brings its own `materialize`."""
+    """Raises ValueError for a layout that can't work. A dry run's model gets no memory."""
     flags.check_layout(config, device.world_size(), where.type)
     meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
     dtype = getattr(torch, config.dtype_on(where.type))
-    with torch.device("meta"):
-        model: nn.Module = toy.Transformer(config.shape)
+    model, materialize = device.deferred(
+        lambda: toy.Transformer(config.shape),
+        where,
+        seed=config.seed,
+        weights=first_weights(config, resumes),
+        offload=config.offload,
+    )
     count = sum(parameter.numel() for parameter in model.parameters())
-    if materialize is None:
+    if dry_run:
+        wrapped = build_model(config, model, meshes, dtype, materialize=lambda _: None)
+    else:
         flags.check_memory(config, count, device.world_size(), where)
-        weights = run.read_weights(config.init_from, config.shape) if config.init_from else None
-        if resumes:  # drawing weights is slow, and the checkpoint will replace them
-            weights = {name: torch.zeros(()).expand_as(p) for name, p in model.named_parameters()}
-        materialize = device.materializer(
-            model, where, seed=config.seed, weights=weights, offload=config.offload
-        )
-    model = build_model(config, model, meshes, dtype, materialize)
-    optimizer = build_optimizer(config, model, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
+        wrapped = build_model(config, model, meshes, dtype, materialize)
+    optimizer = build_optimizer(config, wrapped, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
     loss_scale = accumulate.LossScale() if dtype == torch.float16 else None
     cross_entropy: Callable[..., Tensor] = model_parallel.summed_cross_entropy
     if config.compile:
         cross_entropy = torch.compile(cross_entropy, backend=config.compile_backend)
-    return Job(config, where, dtype, meshes, model, optimizer, loss_scale, cross_entropy, count)
+    return Job(config, where, dtype, meshes, wrapped, optimizer, loss_scale, cross_entropy, count)
+
+
+def first_weights(config: flags.Config, resumes: bool) -> dict[str, Tensor] | None:
+    """The state dict that the model starts from, or None if its weights are to be drawn."""
+    if resumes:  # drawing is slow, and the checkpoint will replace the weights, so zeros will do
+        with torch.device("meta"):
+            shapes = toy.Transformer(config.shape).state_dict()
+        return {name: torch.zeros(()).expand_as(tensor) for name, tensor in shapes.items()}
+    if config.init_from:
+        return run.read_weights(config.init_from, config.shape)
+    return None
 
 
 # Before and after the loop

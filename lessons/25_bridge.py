@@ -10,8 +10,9 @@ up as large trainers are (Liang et al. 2024, "TorchTitan", arXiv:2410.06511):
     each step    global batch -> my micro-batches -> forward, backward -> clip -> update
 
 Two things are new. First, a large model fits on no rank, so we can't build it and then shard it.
-We build it on torch's "meta" device, where a tensor has a shape but no memory, and shard that. To
-"materialize" is then to give memory and first values to this rank's shards, a weight at a time.
+`device.deferred` builds it on torch's "meta" device, where a tensor has a shape but no memory, and
+records how `__init__` would have set each weight. We shard that model. To "materialize" it is then
+to replay the record, one weight at a time, and to keep only this rank's shard of each.
 
 Second, a run must survive a crash. So now and then we save a checkpoint: the shards of the weights
 and of Adam's state, and the step. A batch depends on the step alone, so that is enough to go on.
@@ -46,9 +47,7 @@ corpus = data.load_corpus(None, SHAPE.seq_len)  # Python's own help text, or the
 
 
 def build(where: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
-    with torch.device("meta"):
-        model = Transformer(SHAPE)
-    materialize = device.materializer(model, where, seed=0)  # it notes the full shapes, for later
+    model, materialize = device.deferred(lambda: Transformer(SHAPE), where, seed=0)
     parallel.apply_recompute(model, "full")  # lesson 8, for each block
     meshes = parallel.build_meshes(where.type)  # for HSDP, add replicas=2
     # Lesson 13, with a unit for each block. The "data" mesh is the ranks that split the batch.

@@ -67,9 +67,8 @@ def check_all(
 
 
 def _one_process(shape: ModelConfig, batches: list, max_norm: float) -> tuple[nn.Module, list]:
-    with torch.device("meta"):
-        model = Transformer(shape)
-    device.materializer(model, CPU, seed=0)(model)
+    model, materialize = device.deferred(lambda: Transformer(shape), CPU, seed=0)
+    materialize(model)
     optimizer, norms = torch.optim.Adam(model.parameters()), []
     for batch in batches:
         optimizer.zero_grad()

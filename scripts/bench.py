@@ -1,7 +1,7 @@
 """The benchmarks behind docs/performance.md.
 
     python scripts/bench.py [added] [speed] [link] [precision] [memory] [experts] [checkpoint]
-                            [host] [gpu]
+                            [host] [start] [gpu]
 
 Each part starts its own ranks, of one thread each. Contenders take turns step by step, in an order
 that is shuffled every round, so a slow moment of the machine falls on all alike. A ratio is the
@@ -295,6 +295,34 @@ class Operators(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+# The start
+
+
+def first_weights(rounds: int) -> None:
+    """`device.deferred` and its `materialize`, beside an ordinary build of the same model."""
+
+    def deferred(shape: ModelConfig) -> None:
+        model, materialize = device.deferred(lambda: Transformer(shape), CPU)
+        materialize(model)
+
+    shapes = {size: ModelConfig(**sizes) for size, sizes in SIZES.items()}
+    shapes["wide"] = ModelConfig(dim=2048, layers=7, heads=16)
+    rows = []
+    for size, shape in shapes.items():
+        steps: dict[str, Step] = {
+            "deferred": functools.partial(deferred, shape),
+            "ordinary": functools.partial(Transformer, shape),
+        }
+        seconds = race(steps, rounds)
+        count = sum(parameter.numel() for parameter in Transformer(shape).parameters())
+        ours = seconds["deferred"]
+        for_a_billion = statistics.median(ours) * 1e9 / count
+        times = [milliseconds(ours), f"{for_a_billion:.1f}", ratio(ours, seconds["ordinary"])]
+        rows.append([size, f"{count / 1e6:.0f}M", *times])
+    header = ["the start", "parameters", "ms", "s / billion", "/ an ordinary build"]
+    report.say(explain.table(header, rows))
+
+
 # On one GPU. One rank sends nothing, so these show what the computation costs by itself.
 
 # Each has a head of its own, since torchtitan's Llama can't tie it to the embedding.
@@ -483,6 +511,7 @@ def spawn(
 
 def main() -> None:
     parts = ["added", "speed", "link", "precision", "memory", "experts", "checkpoint", "host"]
+    parts += ["start"]
     parser = argparse.ArgumentParser(description="The benchmarks behind docs/performance.md.")
     parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}, gpu")
     parser.add_argument("--rounds", type=int, default=30, help="timed rounds, at least 2")
@@ -512,6 +541,8 @@ def main() -> None:
         print(spawn(1, moe_alone, args.rounds), spawn(2, moe_spread, args.rounds), sep="\n")
     if "host" in args.parts:
         print(spawn(1, host, args.rounds))
+    if "start" in args.parts:
+        print(spawn(1, first_weights, max(2, args.rounds // 6)))
     if "gpu" in args.parts:
         where = device.pick_device()
         if where.type == "cpu":

@@ -97,12 +97,11 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
 def build_model(folder: Path, where: torch.device, dtype: torch.dtype) -> tuple[Any, list[int]]:
     """The sharded model, and the tokens at which it stops generating."""
     whole = read_model(folder)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(whole.config, dtype=torch.float32)
-    for name, buffer in whole.named_buffers():  # a state dict leaves some of these out
-        path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, buffer.to(model.get_buffer(name).dtype))
-    materialize = device.materializer(model, where, weights=whole.state_dict())
+    model, materialize = device.deferred(
+        lambda: AutoModelForCausalLM.from_config(whole.config, dtype=torch.float32),
+        where,
+        weights=whole.state_dict(),
+    )
     parallel.apply_recompute(model, "full")
     parallel.apply_fsdp2(model, parallel.build_meshes(where.type).data, dtype=dtype)
     materialize(model)

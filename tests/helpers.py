@@ -38,11 +38,16 @@ STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
 LOW_PRECISION = [("bfloat16", 8 * 2**-8), ("float16", 8 * 2**-11)]
 
 
+def started(build, **options):
+    """The model, unsharded, with the values that every layout should start from."""
+    model, materialize = device.deferred(build, CPU, **options)
+    materialize(model)
+    return model
+
+
 @functools.cache
 def one_process(shape_fields, balance, scene):
-    with torch.device("meta"):
-        model = Transformer(ModelConfig(*shape_fields))
-    device.materializer(model, CPU)(model)
+    model = started(lambda: Transformer(ModelConfig(*shape_fields)))
     rig(model, scene)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     seen = {"start": {k: v.clone() for k, v in model.state_dict().items()}, "steps": []}

@@ -82,17 +82,24 @@ def test_control_a_wrong_scale_is_caught_on_devices():
         check(2, "--strategy fsdp2", "wrong scale")
 
 
-def with_a_buffer_on_the_cpu():
-    model = nn.Sequential(nn.Linear(2, 2, device="meta"))
-    model.register_buffer("table", torch.ones(2))
-    materialize = device.materializer(model, where := device.pick_device())
+def with_a_buffer_from_outside():
+    table, where = torch.ones(2), device.pick_device()
+
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.register_buffer("table", table)
+        return model
+
+    model, materialize = device.deferred(build, where)
     zero.apply_zero3(model, model, device_type=where.type)
     materialize(model)
+    with pytest.raises(ValueError, match=r"puts a tensor on npu.*leave that to `materialize`"):
+        device.deferred(lambda: build().to(where), where)
     return model(model.table).device.type
 
 
-def test_stage_3_takes_a_meta_model_whose_buffers_are_real():
-    assert on_devices(2, with_a_buffer_on_the_cpu) == ["npu"] * 2
+def test_only_materialize_moves_a_model_to_its_device():
+    assert on_devices(2, with_a_buffer_from_outside) == ["npu"] * 2
 
 
 def break_the_rules():

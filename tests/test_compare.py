@@ -6,12 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import parse
+from helpers import parse, started
 from launch import CPU, launch
 from torch import nn
 
 import accumulate
-import device
 import measure
 import model_parallel
 import parallel
@@ -24,9 +23,7 @@ BASE = "--dim 32 --layers 2 --hidden 24 --seq-len 8 --tie-embeddings --micro-bat
 
 def errors_in(layout):
     job = train.build_job(parse(f"{BASE} {layout}".split()), CPU)
-    with torch.device("meta"):
-        plain = Transformer(job.config.shape)
-    device.materializer(plain, CPU)(plain)
+    plain = started(lambda: Transformer(job.config.shape))
     inputs, labels = torch.randint(256, (2, 5, 8), generator=torch.Generator().manual_seed(0))
     (summed_cross_entropy(plain(inputs)[0], labels) / labels.numel()).backward()
     micro_batches = job.micro_batches({"inputs": inputs, "labels": labels})

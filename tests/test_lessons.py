@@ -216,8 +216,8 @@ POINTLESS = [
     (
         "25",
         "while building",
-        "    materialize = device",
-        "    whole = Transformer(SHAPE)\n    materialize = device",
+        "    model, materialize = device",
+        "    whole = Transformer(SHAPE)\n    model, materialize = device",
     ),
     ("25", "no recompute", 'parallel.apply_recompute(model, "full")', "pass"),
     ("25", "at the update", "meshes(where.type)", "meshes(where.type, replicas=2)"),

@@ -95,7 +95,7 @@ def test_the_check_passes(tmp_path, stage):
 
 
 def test_the_check_sees_behind_weights_that_start_at_zero(tmp_path):
-    zeros = [("std=0.02 / math.sqrt(2 * LAYERS)", "std=0"), ("/= math.sqrt(2 * LAYERS)", "*= 0")]
+    zeros = [("std=0.02 / math.sqrt(2 * LAYERS)", "std=0")]
     write_files(tmp_path, *zeros)
     assert run_script(2, tmp_path / "check.py")[0] == [0, 0]
     doubled = "    model.blocks[0].fc.weight.grad *= 2\n    errors = "
@@ -119,15 +119,10 @@ def test_the_check_catches(tmp_path, mistake):
     assert codes == [1, 1] and float(re.search(r"worst error is (\S+),", out)[1]) > 0.1
 
 
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [
-        ((", adjust=adjust", ""), "attn_proj.weight is lost on the meta device"),
-        (("tensor /= math.sqrt(2 * LAYERS)", "pass"), "attn_proj.weight starts 2."),
-        (("tensor):\n", "tensor):\n    tensor.neg_()\n"), "ln_1.weight starts with other values"),
-    ],
-)
-def test_the_check_catches_a_wrong_initialization(tmp_path, mistake, message):
-    write_files(tmp_path, mistake)
-    codes, out = run_script(1, tmp_path / "check.py")
-    assert codes == [1] and message in out, out
+def test_the_port_starts_as_the_plain_model_does(tmp_path):
+    write_files(tmp_path, ("range(done + 1, 21)", "[]"))
+    losses(2, tmp_path / "train_sharded.py")
+    weights = torch.load(tmp_path / "weights.pt")
+    assert torch.equal(weights["lm_head.weight"], weights["wte.weight"])
+    assert weights["wte.weight"].std() == pytest.approx(0.02, rel=0.1)
+    assert weights["blocks.2.mlp_proj.weight"].std() == pytest.approx(0.02 / 6**0.5, rel=0.1)

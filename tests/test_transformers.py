@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from helpers import started
 from launch import CPU, assert_same, gradients_seen, launch
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
@@ -46,9 +47,8 @@ def padded_batch():
     return {"input_ids": tokens * mask, "mask": mask, "labels": tokens.masked_fill(~mask, -100)}
 
 
-def on_meta(name):
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
+def partly_frozen(name):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(
             not re.search(r"\.0\.(input_layernorm|ln_1|self_attn.k_norm)|wpe", key)
@@ -59,19 +59,16 @@ def on_meta(name):
 @functools.cache
 def one_process(name):
     """Built in transformers' usual way, buffers and loss included. Only the weights are ours."""
-    ours, model = on_meta(name), transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
-    device.materializer(ours, CPU)(ours)
-    for key, value in model.state_dict().items():  # and they follow its own initializer
-        assert ours.state_dict()[key].std() == pytest.approx(value.std().item(), rel=0.35), key
-    model.load_state_dict(ours.state_dict())
+    model = partly_frozen(name)
+    model.load_state_dict(started(lambda: partly_frozen(name)).state_dict())
     batch = padded_batch()
     model(batch["input_ids"], attention_mask=batch["mask"], labels=batch["labels"]).loss.backward()
-    return {k: p.grad for k, p in model.named_parameters() if ours.get_parameter(k).requires_grad}
+    return {k: p.grad for k, p in model.named_parameters() if p.requires_grad}
 
 
 def build(name, strategy, recompute):
-    model, meshes = on_meta(name), parallel.build_meshes("cpu", tp=2 if strategy == "tp" else 1)
-    materialize = device.materializer(model, CPU)
+    model, materialize = device.deferred(lambda: partly_frozen(name), CPU)
+    meshes = parallel.build_meshes("cpu", tp=2 if strategy == "tp" else 1)
     if strategy == "tp":
         norms = {"model.layers.*.self_attn.[qk]_norm": "headwise"} if name == "qwen3" else {}
         model_parallel.apply_tp(model, meshes.tp, TP_PLAN | norms)
@@ -135,8 +132,7 @@ def test_gradients_equal_one_process_and_a_checkpoint_resumes_elsewhere(tmp_path
 
 
 def qwen3_with_no_role_for_its_norms():
-    model = on_meta("qwen3")
-    device.materializer(model, CPU)(model)
+    model = started(lambda: partly_frozen("qwen3"))
     model_parallel.apply_tp(model, parallel.build_meshes("cpu", tp=2).tp, TP_PLAN)
     with pytest.raises(ValueError, match=r"layers.0.self_attn.q_norm.weight differs.*headwise"):
         model(padded_batch()["input_ids"]).logits.square().sum().backward()
@@ -147,8 +143,9 @@ def test_a_norm_of_the_heads_needs_its_role():
 
 
 def with_two_key_value_heads():
+    model = partly_frozen("llama")
     with pytest.raises(ValueError, match=r"tp 4 does not divide the 2 heads of .*k_proj"):
-        model_parallel.apply_tp(on_meta("llama"), parallel.build_meshes("cpu", tp=4).tp, TP_PLAN)
+        model_parallel.apply_tp(model, parallel.build_meshes("cpu", tp=4).tp, TP_PLAN)
 
 
 def test_heads_that_tp_does_not_divide_are_refused():
@@ -220,24 +217,3 @@ def test_reentrant_recompute_refuses_a_cache_that_is_asked_for_by_name():
         assert model(padded_batch()["input_ids"], use_cache=True).past_key_values is not None
     with pytest.raises(ValueError, match="drop use_cache"):
         model(padded_batch()["input_ids"], use_cache=True)
-
-
-def test_a_model_inside_another_keeps_its_own_initializer():
-    with torch.device("meta"):
-        model = Wrapper()
-    device.materializer(model, CPU)(model)
-    assert model.inner.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.2)
-
-
-def test_lora_on_a_meta_model_must_start_at_zero():
-    """transformers' `_init_weights` would draw the new Linear like any other."""
-    model = on_meta("llama")
-    adapted = model.model.layers[0].mlp
-    adapted.lora_B = torch.nn.ModuleDict({"default": torch.nn.Linear(2, 4, device="meta")})
-    adapted.lora_B["default"].bias = None
-    torch.nn.init.zeros_(adapted.lora_B["default"].weight)
-    for adjust in (None, lambda name, tensor: None):
-        with pytest.raises(ValueError, match=r"lora_B\.default\.weight is lost"):
-            device.materializer(model, CPU, adjust=adjust)(model)
-    device.materializer(model, CPU, adjust=lambda name, t: "lora" in name and t.zero_())(model)
-    assert not adapted.lora_B["default"].weight.any()

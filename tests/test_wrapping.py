@@ -386,9 +386,7 @@ def test_ranks_that_run_different_blocks_are_refused_under_fsdp2():
 
 
 def list_of_experts(ep, replicas=1):
-    with torch.device("meta"):
-        model = ListOfExperts()
-    materialize = device.materializer(model, CPU)
+    model, materialize = device.deferred(ListOfExperts, CPU)
     if ep:
         meshes = parallel.build_meshes("cpu", replicas=replicas, ep=ep)
         model_parallel.apply_ep(model, meshes.ep, "experts")
