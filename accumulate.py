@@ -370,6 +370,7 @@ def split_batch(
     *,
     same_size: bool = False,
     ignore_index: int = IGNORE,
+    check: bool = True,
 ) -> list[Batch]:
     """This rank's rows of a global batch, as micro-batches. Every rank gets equally many.
 
@@ -384,13 +385,16 @@ def split_batch(
     A string or a number goes to every micro-batch as it is. Any other field must have one entry for
     each row.
 
-    Every rank must pass the same batch. Rows from a DistributedSampler are already this rank's own,
-    so don't split those again.
+    Every rank must pass the same batch, and one small all-reduce checks that. Rows from a
+    DistributedSampler are already this rank's own, and to split those again would drop data.
+    Turn `check` off if the batches differ on purpose, or if you split in a loader's thread.
     """
     rank, ranks = _rank_and_size(group)
     rows = len(_labels(batch))
     if rows == 0 or (micro_batch_size is not None and micro_batch_size < 1):
         raise ValueError(f"cannot split {rows} rows into micro-batches of {micro_batch_size}")
+    if check and ranks > 1:
+        _check_same_batch(batch, group)
     most_rows = math.ceil(rows / ranks)  # that any rank gets
     size = min(micro_batch_size or most_rows, most_rows)
     start, stop = rank * rows // ranks, (rank + 1) * rows // ranks
@@ -461,12 +465,15 @@ def _count_over_ranks(
     rank, ranks = _rank_and_size(group)
     labels = [_labels(micro) for micro in micro_batches]
     valid = torch.stack([(one != ignore_index).sum() for one in labels])
-    table = valid.new_zeros(ranks, 3)  # each rank fills in its own row
+    table = valid.new_zeros(ranks, 6)  # each rank fills in its own row
     table[rank, 0].copy_(valid.sum())
     table[rank, 1].fill_(len(micro_batches))
     if labels[0].is_floating_point() and labels[0].ndim > 1:
         table[rank, 2].copy_(torch.stack([_probabilities_in(one) for one in labels]).sum())
-    tokens, counts, probabilities = _sum_over(group, table).T.tolist()  # one wait for the device
+    if labels[0].dtype.is_signed and not labels[0].is_floating_point():
+        table[rank, 3:].copy_(_kinds_of_integer_in(labels, ignore_index))
+    tokens, counts, probabilities, *kinds = _sum_over(group, table).T.tolist()  # one wait
+    _check_no_other_ignored_label(*map(sum, kinds), ignore_index=ignore_index)
     if 0 < sum(tokens) == sum(probabilities):
         raise ValueError(
             "the labels are probabilities, and each class would count as a token, so move them to "
@@ -504,11 +511,21 @@ def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, s
     wrapped: set[Tensor] = set()
     for module in model.modules():
         # DDP and FSDP1 have the first. A divided list of experts has the second, and should differ.
-        if hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
+        if _is_ddp_with_unfrozen_parameters(module):
+            names |= dict.fromkeys(module.parameters(), "what was frozen when DDP wrapped it")
+        elif hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
             wrapped.update(module.parameters())
     return {
         one: name for one, name in names.items() if type(one.grad) is Tensor and one not in wrapped
     }
+
+
+def _is_ddp_with_unfrozen_parameters(module: Any) -> bool:
+    """DDP averages only the parameters that trained when it was made, and tells just how many."""
+    if not isinstance(module, nn.parallel.DistributedDataParallel):
+        return False
+    averaged = module._get_ddp_logging_data()["num_parameter_tensors"]  # no public name
+    return sum(one.requires_grad for one in module.parameters()) > averaged
 
 
 def _step_in_place(optimizer: Optimizer) -> None:
@@ -531,6 +548,50 @@ def _probabilities_in(labels: Tensor) -> Tensor:
             is_distribution = (labels >= 0).all(dim) & ((labels.float().sum(dim) - 1).abs() < 0.01)
             counts.append(is_distribution.sum() * labels.size(dim))
     return torch.stack(counts).max()
+
+
+def _kinds_of_integer_in(labels: list[Tensor], ignore_index: int) -> Tensor:
+    """How many of the valid labels are -1 or -100, are another negative, and are 0 or above 1."""
+    flat = torch.cat([one.flatten() for one in labels])
+    flat = flat.where(flat != ignore_index, 1)  # 1 is of none of the three kinds
+    is_usually_ignored = (flat == -1) | (flat == -100)
+    kinds = [is_usually_ignored, (flat < 0) & ~is_usually_ignored, (flat == 0) | (flat > 1)]
+    return torch.stack(kinds).sum(1)
+
+
+def _check_no_other_ignored_label(
+    usually_ignored: int, other_negatives: int, classes: int, *, ignore_index: int
+) -> None:
+    """No class is negative. But labels may also be just +1 and -1, or a regression's targets."""
+    if usually_ignored > 0 and classes > 0 and other_negatives == 0:
+        raise ValueError(
+            f"a label of -1 or -100 would count as a token, since ignore_index is {ignore_index}. "
+            "If your loss ignores that label, pass it as ignore_index. If not, use float labels."
+        )
+
+
+def _check_same_batch(batch: Batch, group: dist.ProcessGroup | None) -> None:
+    """Compares a checksum of each rank's tensors. Of a large tensor, it takes a sample."""
+    checksum = torch.tensor(len(batch["labels"]))
+    for value in batch.values():
+        if isinstance(value, Tensor) and not value.is_sparse:
+            stride = value.numel() // 4096 | 1  # odd, or it might pick the same column of each row
+            sample = value.detach().flatten()[::stride].clone(memory_format=torch.contiguous_format)
+            data = sample.view(torch.uint8).long()
+            checksum = checksum + (data * torch.arange(1, len(data) + 1, device=data.device)).sum()
+    rank, ranks = _rank_and_size(group)
+    checksums = checksum.new_zeros(ranks)  # each rank fills in its own
+    checksums[rank].copy_(checksum)
+    checksums = _sum_over(group, checksums)
+    are_equal = checksums.min() == checksums.max()
+    message = (
+        "the ranks gave split_batch different batches. If a DistributedSampler has split the rows "
+        "already, leave split_batch out. If the batches differ on purpose, pass check=False."
+    )
+    if are_equal.is_cuda:  # unlike an `if`, this doesn't make the host wait for the GPU
+        torch._assert_async(are_equal, message)
+    elif not are_equal:
+        raise ValueError(message)
 
 
 def _labels(batch: Batch) -> Tensor:
@@ -558,11 +619,11 @@ def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> 
             "a ZeroOptimizer averages only its own gradients, so use one for every optimizer, or "
             "else for none, and take DDP, FSDP2 or stage 3, as Muon needs"
         )
-    for group in [group for one in optimizers for group in one.param_groups]:
-        if not group["params"] and group.get("weight_decay") and _outermost_fsdp1(model):
+    for one in optimizers:
+        if (setting := _setting_of_an_empty_group(one)) and _outermost_fsdp1(model):
             raise ValueError(
-                "a group with weight decay is empty. FSDP1 makes every parameter 1-D, so choose "
-                "the groups by name and not by ndim, or leave that group out"
+                f"a group with its own {setting} is empty. FSDP1 makes every parameter 1-D, so "
+                "choose the groups by name and not by ndim, or leave that group out"
             )
     in_model: set[Tensor] = set(model.parameters())
     in_optimizers = set(_parameters_of(optimizers))
@@ -581,6 +642,18 @@ def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> 
                 "the model and the optimizer have different parameters, so pass one module that "
                 "holds them all, such as nn.ModuleList([body, head]), and a list of all optimizers"
             )
+
+
+def _setting_of_an_empty_group(optimizer: Optimizer) -> str | None:
+    """The name of a setting whose value only an empty group has, so that no parameter gets it."""
+    in_use = [group for group in optimizer.param_groups if group["params"]]
+    for empty in [group for group in optimizer.param_groups if not group["params"]]:
+        for name in optimizer.defaults:
+            if name == "weight_decay" and not empty[name]:  # fair, in a model with no norm or bias
+                continue
+            if all(group[name] != empty[name] for group in in_use):
+                return name
+    return None
 
 
 def _check_sync(model: Any, sync: str, is_last: bool) -> None:

@@ -28,6 +28,7 @@ Every rank must call each function in `__all__`, except `list_checkpoints` and `
 """
 
 import functools
+import gc
 import json
 import os
 import pickle
@@ -52,6 +53,7 @@ from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public name
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves  # nor has this
 
 __all__ = [
@@ -131,6 +133,7 @@ def save(
         # 2. Rank 0 gathers and writes what is left in `state`: buffers and a few numbers such as
         # the learning rate or, with sharded=False, everything.
         rest = _gather(state) | {"extra": extra}
+        rest["schedule_steps"] = [_schedule_steps(one) for one in _as_list(optimizer)]
         on_main(context, lambda: _write_state(partial / STATE, rest))
 
         # 3. Add the manifest, which completes the checkpoint.
@@ -150,11 +153,15 @@ def load(
     optimizer: _Optimizers = None,
     *,
     require: Mapping[str, Any] | None = None,
+    new_schedule: bool = False,
 ) -> Loaded:
     """Restores the weights, and the optimizer's state and settings, however they were sharded.
 
     With no optimizer, it takes the weights alone. Names and shapes must match exactly. So must
     those saved `settings` that `require` names. All that is checked before anything changes.
+
+    A learning-rate scheduler's state is yours to save, in `extra`, and to load. If you forget, the
+    schedule would start again, so the next optimizer step raises. `new_schedule` allows that start.
     """
     path = Path(path)
     manifest = _verify(path)
@@ -182,6 +189,9 @@ def load(
 
         # 3. Hand it to the model and the optimizer.
         _set_local_state(model, optimizer, state)
+    if not new_schedule:
+        for one, steps in zip(_as_list(optimizer), saved.get("schedule_steps", []), strict=False):
+            _check_schedule_at_next_step(one, steps, path)
     return Loaded(manifest["step"], manifest["settings"], saved["extra"])
 
 
@@ -725,6 +735,36 @@ def _check_settings(path: Path, manifest: dict[str, Any], require: Mapping[str, 
         had = manifest["settings"].get(field, value)
         if had != value:
             raise CheckpointError(f"{path} has {field} {had}, not {value}, so use the same {field}")
+
+
+def _schedule_steps(optimizer: Optimizer) -> int | None:
+    """How often the optimizer's scheduler has stepped, or None if it has no scheduler."""
+    if not any("initial_lr" in group for group in optimizer.param_groups):  # a scheduler adds that
+        return None
+    # A scheduler knows its optimizer, but not the reverse. So we search all of Python's objects.
+    schedulers = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
+    ours = [one for one in schedulers if getattr(one, "optimizer", None) is optimizer]
+    return max((getattr(one, "last_epoch", 0) for one in ours), default=None)
+
+
+def _check_schedule_at_next_step(optimizer: Optimizer, saved_steps: int | None, path: Path) -> None:
+    """We can't check any sooner, because the caller loads the scheduler's state after `load`."""
+    is_checked = False
+
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        nonlocal is_checked
+        steps = None if is_checked else _schedule_steps(optimizer)
+        # A loop may step its scheduler before its optimizer, so 1 is a fresh start too.
+        if steps is not None and steps <= 1 and steps < (saved_steps or 0):
+            raise CheckpointError(
+                f"{path} was saved at step {saved_steps} of its learning-rate schedule, which "
+                "would now start again. Load the scheduler's state, which `extra` can hold, or "
+                "build it with last_epoch. For a new schedule, load with new_schedule=True."
+            )
+        is_checked = True
+
+    if saved_steps:
+        optimizer.register_step_pre_hook(check)
 
 
 def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> None:

@@ -49,6 +49,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -151,6 +152,8 @@ def apply_tp(
                 # With no source rank, each rank cuts its shard from its own copy: nothing is sent.
                 parallelize_module(module, mesh, style, src_data_rank=None)
     _restore_parameters(model, names)
+    if sequence_parallel:
+        _mark_the_split_sequence(model, plan, mesh)
     if check:
         _watch_weights_with_no_role(model, mesh)
 
@@ -243,11 +246,13 @@ def summed_cross_entropy(
     """F.cross_entropy in fp32, summed over the tokens. `logits` may be from `sharded_logits`.
 
     With `overwrite`, backward writes the logits' gradient over the logits, which halves the memory.
-    Pass it if nothing else uses them. Under torch.compile, it has no effect.
+    Pass it if nothing else uses them. If another loss does need them then, torch raises "modified
+    by an inplace operation". Under torch.compile, `overwrite` has no effect.
     """
     if labels.is_floating_point():
         raise ValueError(f"the labels must be integer ids, not {labels.dtype}")
     mesh, size = None, logits.size(-1)
+    overwritten = logits.detach() if overwrite and not torch.compiler.is_compiling() else None
     if isinstance(logits, DTensor):
         _check_no_write_to_a_slice(logits)
         if logits.placements == (Shard(logits.ndim - 1),):
@@ -258,7 +263,7 @@ def summed_cross_entropy(
     labels = labels.reshape(len(logits), 1).long()
     is_valid = labels != ignore_index
     columns, is_mine = _locate(labels.where(is_valid, 0), size, mesh)
-    losses = _CrossEntropy.apply(logits, columns, is_mine, mesh, overwrite)
+    losses = _CrossEntropy.apply(logits, columns, is_mine, mesh, overwritten)
     return losses.where(is_valid, 0).sum()
 
 
@@ -276,7 +281,7 @@ class _CrossEntropy(torch.autograd.Function):
         columns: Tensor,
         is_mine: Tensor,
         mesh: DeviceMesh | None,
-        overwrite: bool,
+        overwritten: Tensor | None,  # the logits as the caller has them, if we may overwrite them
     ) -> Tensor:
         # Taking off the largest logit keeps exp in range. It must be finite, even if all are -inf.
         top = logits.amax(1, keepdim=True).float().clamp(min=torch.finfo(torch.float32).min)
@@ -290,17 +295,22 @@ class _CrossEntropy(torch.autograd.Function):
             top = tops.amax(1, keepdim=True)
             exp_sum = (exp_sums * (tops - top).exp()).sum(1, keepdim=True)
             of_label = of_labels.sum(1, keepdim=True)
-        ctx.save_for_backward(logits, columns, is_mine, top, exp_sum)
-        ctx.overwrite = overwrite and not torch.compiler.is_compiling()
+        ctx.save_for_backward(logits, columns, is_mine, top, exp_sum, overwritten)
         return exp_sum.log() + (top - of_label)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
         """The gradient is the softmax, less 1 at the label."""
-        logits, columns, is_mine, top, exp_sum = ctx.saved_tensors
+        logits, columns, is_mine, top, exp_sum, overwritten = ctx.saved_tensors
         softmax_at_label = (logits.gather(1, columns) - top).exp() / exp_sum
         at_label = (softmax_at_label - is_mine.float()) * upstream
-        gradient = logits.detach() if ctx.overwrite else torch.empty_like(logits)
+        if overwritten is None:
+            gradient = torch.empty_like(logits)
+        else:
+            gradient = logits.detach()
+            # Autograd notices a write by a tensor's version. But a DTensor's version is not that of
+            # its shard, which is what we write to. So we raise it ourselves.
+            torch.autograd.graph.increment_version(overwritten)
         factor = upstream / exp_sum
         for chunk in _chunks(logits):
             torch.mul((logits[chunk] - top[chunk]).exp_(), factor[chunk], out=gradient[chunk])
@@ -330,8 +340,8 @@ def apply_ep(model: nn.Module, mesh: DeviceMesh, pattern: str) -> None:
       the answer, even if it has zero rows. Each call has its own all-to-alls, so the ranks take
       turns: this is slower.
 
-    An expert's gradient comes out as the sum over the mesh, not the mean. Follow this step with
-    `apply_expert_fsdp` in parallel.py, whose docstring works out what to divide that sum by.
+    To train the experts, follow this step with `apply_expert_fsdp` in parallel.py, or backward will
+    raise. An expert's gradient is a sum over the mesh, and that step turns it into the mean.
     """
     for name, experts in _match(model, pattern).items():
         if isinstance(experts, nn.ModuleList):
@@ -425,7 +435,9 @@ def _divide_stack(name: str, experts: nn.Module, mesh: DeviceMesh) -> None:
                 del vars(module)[attribute]
 
     def forward(self: nn.Module, tokens: Tensor, counts: list[int] | Tensor) -> Tensor:
-        return _exchange(tokens, counts, MethodType(run_own_experts, self), group)
+        answers = _exchange(tokens, counts, MethodType(run_own_experts, self), group)
+        _check_fsdp_will_average([self], answers)
+        return answers
 
     experts.forward = MethodType(forward, experts)
 
@@ -438,17 +450,20 @@ def _divide_list(name: str, experts: nn.ModuleList, mesh: DeviceMesh) -> None:
     _check_divides(mesh, "ep", len(experts), f"experts in {name}")
     group = mesh.get_group()
     per_rank = len(experts) // group.size()
+    own_experts = list(experts)[group.rank() * per_rank :][:per_rank]
     for index in range(len(experts)):
         owner = index // per_rank
         if owner != group.rank():
             experts[index] = nn.Identity()  # a placeholder, so that the others keep their names
-        _run_at_owner(experts[index], owner, group)
+        _run_at_owner(experts[index], owner, group, own_experts)
     # These weights are plain tensors, so nothing on them says that other ranks hold other experts.
     # accumulate.py reads this attribute, to take the gradient's norm over all the experts.
     vars(experts)["ep_mesh"] = mesh
 
 
-def _run_at_owner(expert: nn.Module, owner: int, group: dist.ProcessGroup) -> None:
+def _run_at_owner(
+    expert: nn.Module, owner: int, group: dist.ProcessGroup, own_experts: list[nn.Module]
+) -> None:
     plain_forward = _unbound_forward(expert)
 
     def forward(self: nn.Module, tokens: Tensor) -> Tensor:
@@ -458,7 +473,9 @@ def _run_at_owner(expert: nn.Module, owner: int, group: dist.ProcessGroup) -> No
             tokens = tokens.detach().requires_grad_()
         counts = [0] * group.size()
         counts[owner] = len(tokens)
-        return _exchange(tokens, counts, lambda rows, _: plain_forward(self, rows), group)
+        answers = _exchange(tokens, counts, lambda rows, _: plain_forward(self, rows), group)
+        _check_fsdp_will_average(own_experts, answers)
+        return answers
 
     expert.forward = MethodType(forward, expert)
 
@@ -514,6 +531,14 @@ def _restore_parameters(model: nn.Module, names: dict[Tensor, list[str]]) -> Non
             setattr(model.get_submodule(path), attribute, shared)
 
 
+def _mark_the_split_sequence(model: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) -> None:
+    """parallel.py reads `sequence_parts`, to work out what to divide an expert's gradient by."""
+    joins = [one for name in plan if plan[name] == "join" for one in _match(model, name).values()]
+    sees_it_whole = {inner for module in joins for inner in module.modules()}
+    for module in set(model.modules()) - sees_it_whole:
+        vars(module)["sequence_parts"] = mesh.size()
+
+
 def _role_of(
     name: str, module: Any, role: str | ParallelStyle, mesh: DeviceMesh
 ) -> str | ParallelStyle:
@@ -543,6 +568,21 @@ def _check_divides(mesh: DeviceMesh, axis: str, count: int, what: str) -> None:
         raise ValueError(
             f"{axis} {size} does not divide the {count} {what}, so take {axis} in {choices}"
         )
+
+
+@torch.compiler.disable
+def _check_fsdp_will_average(experts: list[nn.Module], answers: Tensor) -> None:
+    """Raises in backward, since a forward alone is right."""
+
+    def refuse(_: Tensor) -> None:
+        raise ValueError(
+            "an expert's gradient would be a sum over the ep ranks, and not a mean over all ranks, "
+            "so call apply_expert_fsdp after apply_ep"
+        )
+
+    weights = [w for one in experts if not isinstance(one, FSDPModule) for w in one.parameters()]
+    if answers.requires_grad and any(weight.requires_grad for weight in weights):
+        answers.register_hook(refuse)
 
 
 @torch.compiler.disable

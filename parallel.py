@@ -41,10 +41,12 @@ Nothing in this file changes a key in the state dict, except that DDP puts "modu
 
 import functools
 import inspect
+import itertools
 import warnings
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from fnmatch import fnmatchcase
 from types import MethodType
 from typing import Any, NoReturn
@@ -55,7 +57,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -90,14 +92,19 @@ def apply_ddp(
 
     `find_unused` lets a forward leave some parameters out, at the cost of searching its graph.
     `sync_buffers` copies rank 0's buffers (BatchNorm's statistics, say) before each forward.
+    DDP averages only the parameters that train now, so to unfreeze another later is an error.
     """
-    return DistributedDataParallel(
+    wrapped = DistributedDataParallel(
         model,
         process_group=group,
         find_unused_parameters=find_unused,
         gradient_as_bucket_view=True,  # .grad lives in the bucket, which saves a copy of them all
-        **_sync_buffers_argument(sync_buffers),
     )
+    # The setting has two names in torch. We set it only now, because as an argument in torch 2.11,
+    # it would also stop DDP from copying rank 0's buffers at the start.
+    wrapped.broadcast_buffers = wrapped.forward_sync_buffers = sync_buffers
+    _refuse_unfreezing(wrapped)
+    return wrapped
 
 
 def apply_fsdp2(
@@ -123,17 +130,18 @@ def apply_fsdp2(
     and gradients are reduced in `reduce_dtype`. With `offload`, the shards and the optimizer step
     are on the CPU.
 
-    Ranks must start with equal weights, and call the same blocks. With `find_unused`, they may use
-    different parameters within those, at the cost of one small all-reduce in each backward.
+    All ranks start from the first rank's parameters and buffers, as under DDP. They must call the
+    same blocks. With `find_unused`, they may use different parameters within those, at the cost of
+    one small all-reduce in each backward.
     """
     options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
     units = _find_units(model, blocks)
+    _copy_from_the_first_rank(model, mesh)
     for block in units:
         fully_shard(block, reshard_after_forward=reshard_after_forward, **options)
     # The root takes whatever is left. It stays unsharded after forward, as backward starts with it.
     fully_shard(model, **options)
-    if inspect.ismethod(getattr(model, "generate", None)):  # it may use weights outside forward
-        fsdp.register_fsdp_forward_method(model, "generate")
+    _BetweenSteps(model)  # for validating, generating and loading
     if find_unused and mesh.size() > 1:
         _UnusedWeights([model, *units], mesh)
 
@@ -369,8 +377,9 @@ def apply_expert_fsdp(
     `divide_factor` defaults to the number of all ranks.
 
     Under tp, only ranks / tp of them have different data. But every tp rank runs the experts on its
-    own copy of the tokens, so the sum counts each token tp times, and the default is right again.
-    Sequence parallelism splits the tokens among the tp ranks instead, so there pass ranks / tp.
+    own copy of the tokens, so the sum counts each token tp times, and that default is right again.
+    Sequence parallelism splits the tokens among the tp ranks instead. Each token then counts once,
+    so after `apply_tp(..., sequence_parallel=True)` the default is ranks / tp.
 
     A divide factor makes FSDP2 reduce with the op PREMUL_SUM, which some backends lack. There, use
     `patch_premul_sum` from device.py, or pass `force_sum` to have FSDP2 sum and then divide.
@@ -378,13 +387,13 @@ def apply_expert_fsdp(
 
     Experts whose weights are stacked make one unit. In a ModuleList, each expert is a unit.
     """
-    factor = divide_factor or dist.get_world_size()
     shards = mesh.size(-1)
     force_sum, reduce_dtype = _safe_reduction(shards, force_sum, reduce_dtype)
     options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
 
     def shard(unit: nn.Module) -> FSDPModule:
         _check_expert_widths(unit, shards)
+        _copy_from_the_first_rank(unit, mesh)
         sharded = fully_shard(
             unit,
             # Dim 0 of a stack counts the experts, and there may be fewer of those than shards.
@@ -393,7 +402,8 @@ def apply_expert_fsdp(
             **options,
         )
         sharded.set_force_sum_reduction_for_comms(force_sum)
-        sharded.set_gradient_divide_factor(factor)
+        sequence_parts = vars(unit).get("sequence_parts", 1)  # model_parallel.py sets it
+        sharded.set_gradient_divide_factor(divide_factor or dist.get_world_size() // sequence_parts)
         return sharded
 
     for found in find_blocks(model, experts):
@@ -442,6 +452,7 @@ def apply_fsdp1(
         "none": None,
     }
     units = _find_units(model, blocks)
+    _copy_from_the_first_rank(model, mesh)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The `NO_SHARD` sharding strategy is deprecated")
         wrapped = FullyShardedDataParallel(
@@ -537,6 +548,189 @@ def _matches(choice: type | str, name: str, module: nn.Module) -> bool:
     return len(path) == len(pattern) and all(map(fnmatchcase, path, pattern))
 
 
+# Starting all ranks alike
+
+
+@torch.no_grad()
+def _copy_from_the_first_rank(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Does what DDP does at the start, and FSDP doesn't.
+
+    Replicas that were built from different seeds would get the same updates, and so would stay
+    different for ever. A model from `device.deferred` has no values yet, and needs no copy.
+    """
+    # A unit that is sharded already, such as the experts, has a mesh of its own, so we skip it.
+    modules = _outside_inner_units(model)
+    tensors: list[Tensor] = []
+    for module in modules:
+        tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    for tensor in dict.fromkeys(tensors):  # a tied weight counts once
+        mine = tensor.to_local() if isinstance(tensor, DTensor) else tensor  # tp or ep has split it
+        if mine.is_meta or mine.is_sparse:
+            continue
+        values = mine.to(mesh.device_type, copy=True).contiguous()
+        for axis in mesh.get_all_groups():  # as bytes, since a backend lacks some dtypes
+            dist.broadcast(values.view(-1).view(torch.uint8), group=axis, group_src=0)
+        if not torch.equal(mine, values.to(mine.device)):  # an expanded tensor refuses any write
+            mine.copy_(values)
+
+
+def _outside_inner_units(module: nn.Module) -> list[nn.Module]:
+    """`module` and all that is inside it, except for what is in an FSDP2 unit further down."""
+    found = [module]
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            found += _outside_inner_units(child)
+    return list(dict.fromkeys(found))
+
+
+# Validating, generating and loading, under FSDP2
+
+
+class _BetweenSteps:
+    """Sees to it that between training steps, the model holds its shards and not full copies.
+
+    FSDP2 leaves the root unsharded after a forward, and counts on backward to reshard it. But a
+    validation has no backward. `model.head.weight` would stay a full copy, so a write to it would
+    be lost. And if the shards changed, the next forward would still use the old copy. So we reshard
+    after any forward that no backward can follow.
+
+    Two things use the root's weights outside forward: `generate`, and a part of the model that the
+    loop calls by itself, as in `model.head(hidden)`. We unshard the root for those.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.awaits_backward = False  # whether a forward has yet to have its backward
+        self.in_method = False  # whether `as_forward` is running
+        self.data_watches: dict[str, _DataWatch] = defaultdict(_DataWatch)
+        self.check_data()
+        model.register_forward_pre_hook(self.before_forward, prepend=True)
+        model.register_forward_hook(self.after_forward)
+        model.register_state_dict_pre_hook(self.check_data)
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(_shard_before_loading)
+
+        # FSDP2 runs its hooks around any method that we register. This one calls what it is given.
+        def call(_model: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
+
+        model._call_under_fsdp = MethodType(call, model)
+        fsdp.register_fsdp_forward_method(model, "_call_under_fsdp")
+        if inspect.ismethod(getattr(model, "generate", None)):
+            model.generate = self.as_forward(model.generate)
+        _, *parts = model.modules()
+        units: list[Any] = [one for one in parts if isinstance(one, FSDPModule)]
+        in_units = {inner for unit in units for inner in unit.modules()}
+        for part in parts:
+            if part not in in_units and list(part.parameters(recurse=False)):
+                part.forward = self.with_the_root_unsharded(part)
+
+    @torch.compiler.disable  # torch.compile must not trace into the hooks
+    def before_forward(self, *_: Any) -> None:
+        if self.in_method or _is_in_backward():  # in backward, this is a recompute
+            return
+        if self.awaits_backward:  # it may never come, and the shards may have changed meanwhile
+            self.reshard()
+        self.check_data()
+
+    @torch.compiler.disable
+    def after_forward(self, _model: Any, _inputs: Any, output: Any) -> None:
+        tensors = _tensors_in(output)
+        is_unknown = torch.is_grad_enabled() and not tensors  # an object that we can't look into
+        if not is_unknown and not _is_in_backward():
+            self.reshard_unless_a_backward_comes(tensors)
+
+    def reshard_unless_a_backward_comes(self, outputs: list[Tensor]) -> None:
+        def on_backward(_: Any) -> None:
+            self.awaits_backward = False
+
+        for tensor in outputs:
+            if tensor.grad_fn is not None:
+                self.awaits_backward = True
+                tensor.grad_fn.register_prehook(on_backward)
+        if not self.awaits_backward and not self.in_method:  # an earlier forward may await one
+            self.reshard()
+
+    def reshard(self) -> None:
+        for module in self.model.modules():  # without `reshard_after_forward`, blocks need it too
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def as_forward(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes `method` run between the root's forward hooks: FSDP2's, and then our own."""
+
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self.before_forward()
+            was_in_method, self.in_method = self.in_method, True
+            try:
+                output = self.model._call_under_fsdp(method, *args, **kwargs)
+            finally:
+                self.in_method = was_in_method
+            self.reshard_unless_a_backward_comes(_tensors_in(output))
+            return output
+
+        return run
+
+    def with_the_root_unsharded(self, part: nn.Module) -> Callable[..., Any]:
+        def mesh_of_its_weights() -> DeviceMesh | None:  # once unsharded, they have none, or tp's
+            return getattr(next(part.parameters()), "device_mesh", None)
+
+        forward, mesh_when_sharded = part.forward, mesh_of_its_weights()
+
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if mesh_of_its_weights() != mesh_when_sharded:  # the root is unsharded already
+                return forward(*args, **kwargs)
+            tensors = [*part.parameters(), *_tensors_in([args, kwargs])]
+            if torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
+                return self.as_forward(forward)(*args, **kwargs)
+            # `as_forward` might prefetch a block. With no backward, FSDP2 would keep that copy.
+            self.model.unshard()
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self.reshard()
+
+        return run
+
+    def check_data(self, *_: Any) -> None:
+        for name, parameter in self.model.named_parameters():
+            if isinstance(parameter, DTensor):
+                self.data_watches[name].check_and_watch(name, parameter)
+
+
+def _shard_before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """torch's `load_state_dict` can copy only a DTensor into a DTensor, so we make it one."""
+    for name, shard in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if not isinstance(shard, DTensor):
+            continue
+        if isinstance(value, DTensor):
+            _check_own_shard(prefix + name, value, shard)
+        elif isinstance(value, Tensor) and value.shape == shard.shape:  # or torch names the fault
+            mesh, placements = shard.device_mesh, shard.placements
+            # With no source rank, each rank cuts its shard from its own copy: nothing is sent.
+            state[prefix + name] = distribute_tensor(
+                value.detach(), mesh, placements, src_data_rank=None
+            )
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in any nest of mappings, dataclasses, lists and tuples."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in fields(value)]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # no public name
+
+
 # Weights that only some ranks use, under FSDP2
 
 
@@ -562,6 +756,9 @@ class _UnusedWeights:
                 group.finalize_backward = functools.partial(self.agree, group.finalize_backward)
 
     def fill_in(self, group: Any, reduce_scatter: Callable[[], None]) -> None:
+        has_ever_run = hasattr(group.fsdp_params[0], "_unsharded_param")
+        if not has_ever_run and not group.reduce_grads:  # there is nothing to do, and torch crashes
+            return
         if group._training_state.name == "PRE_BACKWARD":
             self.reached.add(group)
         weights = group.fsdp_params if group in self.reached else []
@@ -605,6 +802,67 @@ class _UnusedWeights:
 # Guards, and ways round torch's faults
 
 
+def _refuse_unfreezing(wrapped: DistributedDataParallel) -> None:
+    frozen = [name for name, one in wrapped.module.named_parameters() if not one.requires_grad]
+    if frozen:
+        wrapped.register_forward_pre_hook(functools.partial(_check_still_frozen, set(frozen)))
+
+
+@torch.compiler.disable
+def _check_still_frozen(frozen: set[str], wrapped: Any, _inputs: Any) -> None:
+    for name, parameter in wrapped.module.named_parameters():
+        if name in frozen and parameter.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} was frozen when DDP wrapped the model, so DDP would never average its "
+                "gradient. After unfreezing, wrap again with `model = apply_ddp(model.module)`."
+            )
+
+
+class _DataWatch:
+    """A DTensor ignores `p.data = new`: it keeps its old values, and raises nothing.
+
+    The assignment does replace its storage object, and so we can find out later that there was one.
+    """
+
+    values: weakref.ref | None = None
+    storage: torch.UntypedStorage | None = None
+
+    def check_and_watch(self, name: str, parameter: DTensor) -> None:
+        # `model.to(...)` replaces the storage too, but it also replaces the values. That is fine.
+        has_the_same_values = self.values is not None and self.values() is parameter._local_tensor
+        if has_the_same_values and parameter.untyped_storage() is not self.storage:
+            raise ValueError(
+                f"something assigned to {name}.data, which a sharded parameter ignores, "
+                "so write p.data.copy_(new) in place of p.data = new"
+            )
+        self.values = weakref.ref(parameter._local_tensor)
+        self.storage = parameter.untyped_storage()
+
+
+def _check_own_shard(name: str, saved: DTensor, shard: DTensor) -> None:
+    """A pickled DTensor holds one rank's shard, and its mesh still says which rank that was."""
+    theirs, ours = (one.device_mesh.get_coordinate() or () for one in (saved, shard))
+    for placement, their_index, our_index in zip(saved.placements, theirs, ours, strict=False):
+        if their_index != our_index and not placement.is_replicate():
+            raise ValueError(
+                f"the state's {name} is another rank's shard, "
+                "so let each rank save its own, or save full tensors"
+            )
+
+
+def _check_no_shared_memory(params: Iterable[Tensor]) -> None:
+    """After `a.data = b.data`, two parameters act as one. Sharding would part them again."""
+    real = [one for one in params if type(one.data) is Tensor and one.numel() and not one.is_meta]
+    for first, second in itertools.pairwise(sorted(real, key=Tensor.data_ptr)):
+        # A tensor that is not contiguous may have gaps, in which the next one can lie.
+        end = first.data_ptr() + (first.nbytes if first.is_contiguous() else 1)
+        if second.data_ptr() < end and (first.requires_grad or second.requires_grad):
+            raise ValueError(
+                f"two parameters share memory, one of the shape {list(first.shape)}, "
+                "so tie them as in `a.weight = b.weight`, or give one of them a clone"
+            )
+
+
 def _running_statistics(block: nn.Module) -> list[Tensor]:
     norms = [one for one in block.modules() if getattr(one, "track_running_stats", False)]
     return [buffer for norm in norms for buffer in norm.buffers()]
@@ -616,7 +874,7 @@ def _updating_statistics_once(forward: Callable) -> Callable:
     def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler's own recompute updates nothing
             return forward(block, *args, **kwargs)
-        is_recompute = torch._C._current_graph_task_id() != -1  # that is, inside a backward
+        is_recompute = _is_in_backward()
         before = {buffer: buffer.clone() for buffer in _running_statistics(block)}
         try:
             return forward(block, *args, **kwargs)
@@ -652,12 +910,6 @@ def _with_the_jobs_timeout(mesh: DeviceMesh) -> DeviceMesh:
     return mesh
 
 
-def _sync_buffers_argument(value: bool) -> dict[str, Any]:
-    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
-        return {"forward_sync_buffers": value}
-    return {"broadcast_buffers": value}  # its name in torch 2.11
-
-
 def _safe_reduction(shards: int, force_sum: bool, dtype: torch.dtype) -> tuple[bool, torch.dtype]:
     """Returns a `force_sum` and a reduce dtype with which FSDP2 applies a divide factor rightly."""
     if shards > 1:
@@ -679,6 +931,7 @@ def _check_expert_widths(unit: nn.Module, shards: int) -> None:
 
 def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
     """Finds the blocks, and refuses a weight that is in two units: it would become two weights."""
+    _check_no_shared_memory(model.parameters())
     units = find_blocks(model, blocks)
     units_of = defaultdict(list)  # a module that is in no block is the root's
     for unit in units:

@@ -111,7 +111,10 @@ class Job:
     def micro_batches(self, batch: Mapping[str, Tensor]) -> list[Any]:
         """This rank's sequences of the global batch, in micro-batches, on its device."""
         size, group = self.config.micro_batch_size, self.meshes.batch_group
-        mine = accumulate.split_batch(batch, size, group, same_size=self.config.compile)
+        # The ranks compared their data at the start of the run, so we need no check in each step.
+        mine = accumulate.split_batch(
+            batch, size, group, same_size=self.config.compile, check=False
+        )
         return device.to_device(mine, self.device, non_blocking=True)
 
     def summed_loss(self, micro: Mapping[str, Tensor]) -> Tensor:
@@ -230,14 +233,13 @@ def shard_with_fsdp2(
         "reshard_after_forward": config.reshard_after_forward,
     }
     if config.experts and meshes.expert_data:  # under tp or ep, experts have a mesh of their own
-        # An expert's gradient is a sum over all ranks' tokens, so we divide it as in lesson 10.
-        # The docstring of `apply_expert_fsdp` explains this factor, and the PREMUL_SUM patch.
-        factor = device.world_size() // (config.tp if config.sequence_parallel else 1)
+        # An expert's gradient is a sum over all ranks' tokens, so it has its own divisor, as in
+        # lesson 10. The docstring of `apply_expert_fsdp` explains that, and the PREMUL_SUM patch.
         parallel.apply_expert_fsdp(
             model,
             meshes.expert_data,
             toy.EXPERTS,
-            divide_factor=config.expert_divide_factor or factor,
+            divide_factor=config.expert_divide_factor,
             force_sum=config.force_sum,
             **options,
         )

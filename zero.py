@@ -32,6 +32,7 @@ All ranks must run equally many backwards and, in stage 3, call the same blocks 
 """
 
 import functools
+import itertools
 import math
 import weakref
 from collections import defaultdict
@@ -46,8 +47,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._autograd import _unsafe_set_version_counter as _set_versions  # no public name
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only  # no public name
 
 __all__ = ["ZeroOptimizer", "apply_zero3"]
@@ -81,8 +83,9 @@ class ZeroOptimizer(Optimizer):
         if isinstance(params, nn.Module):
             model, params = params, params.parameters()
         self._make_inner = functools.partial(optimizer_class, **defaults)
-        self._reducer = _Reducer(group, stage, bucket_bytes)  # it hooks into backward
         super().__init__(params, {})
+        self._reducer = _Reducer(group, stage, bucket_bytes)  # it hooks into backward
+        self._shard(self.param_groups)
         if model is not None:
             _copy_from_rank_0(model.buffers(), group)
         # The inner optimizer does the updates. Its parameters are our shards, as in lesson 4.
@@ -114,16 +117,16 @@ class ZeroOptimizer(Optimizer):
         """Goes around all but the last micro-batch. Their gradients add up in full, unsent."""
         return _without_sync(self._reducer)
 
-    def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Like torch's, but it first reduces what `no_sync` has left, and gives a plain tensor."""
-        self._reducer.reduce_if_needed()
-        norm = nn.utils.clip_grad_norm_(self._reducer.weights, max_norm)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        _check_elementwise(self._make_inner, self.param_groups[-1])
-        self._reducer.add(self.param_groups[-1]["params"])
+        if hasattr(self, "_reducer"):  # or else `__init__` is still collecting its groups
+            self._shard(self.param_groups[-1:])
+
+    def _shard(self, groups: list[dict[str, Any]]) -> None:
+        _check_no_shared_memory({one for group in self.param_groups for one in group["params"]})
+        for group in groups:
+            _check_elementwise(self._make_inner, group)
+            self._reducer.add(group["params"])
 
     def state_dict(self) -> dict[str, Any]:
         """What a plain optimizer would give, but with DTensors for the state that is sharded."""
@@ -181,10 +184,12 @@ def apply_zero3(
     sends no more than under DDP. A unit's floating-point weights and inputs are cast to `dtype`.
     All ranks start from rank 0's parameters and buffers. A model on the meta device stays there,
     and needs `device_type`. The model gains `no_sync()`, like the optimizer's, and `reshard()`.
+    Its `load_state_dict` takes full tensors, or the shards that this same rank saved.
     """
     blocks = list(dict.fromkeys(blocks))
     device_type = device_type or next(model.parameters()).device.type
     _check_can_shard(blocks, device_type)
+    _check_no_shared_memory(model.parameters())
     buffers = [one for one in model.buffers() if one.device.type == device_type]
     _copy_from_rank_0([*model.parameters(), *buffers], group)
     mesh = DeviceMesh.from_group(group or dist.distributed_c10d._get_default_group(), device_type)
@@ -202,6 +207,7 @@ class _Unit:
         self.bucket: Any = None  # made at the first all-gather, when the device is known
         self.finish_all_gather: Callable[[], None] | None = None
         self.is_unsharded = False
+        self.is_unreduced = False  # whether `no_sync` has left local gradients in the shards
         self.on_gradient: Callable[[], None] = lambda: None  # the schedule puts its own here
 
     def start_all_gather(self) -> None:
@@ -236,6 +242,7 @@ class _Unit:
         slots = {slot.weight: slot for slot in self.slots if slot.trains()}
         local = {weight: slot.take_local_gradient() for weight, slot in slots.items()}
         finish = self.bucket.reduce_scatter(local)
+        self.is_unreduced = False
 
         def receive() -> None:
             for weight, mean in finish().items():
@@ -349,7 +356,7 @@ class _Bucket:
             *means, flags = total.div_(self.ranks).split([*widths, len(tail)])
             by_any_rank = used if all(used) else flags.tolist()  # which makes the host wait
             return {
-                weight: weight.as_dtensor(weight.as_shard(mean).to(weight.full.grad_dtype))
+                weight: weight.as_gradient(mean)
                 for weight, mean, is_used in zip(weights, means, by_any_rank, strict=False)
                 if is_used
             }
@@ -391,6 +398,7 @@ class _Weight:
         self.width = self.each * full.shape[1:].numel()
         self.placements = (Shard(0),) if full.ndim else (Replicate(),)
         self.specs: dict[torch.dtype, Any] = {}
+        self.gradient_watch = _DataWatch()
         padded = _padded(full.data if full.ndim else full.data.repeat(self.ranks), self.ranks)
         full.data = padded[: len(full)] if full.ndim else padded[self.rank]
         self.table = padded.view(-1).view(torch.uint8).view(self.ranks, self.width * full.itemsize)
@@ -411,7 +419,14 @@ class _Weight:
             self.specs[shard.dtype] = made._spec
         return DTensor(shard, self.specs[shard.dtype], requires_grad=False)
 
+    def as_gradient(self, line: Tensor) -> DTensor:
+        """Makes this rank's line of a mean gradient into what belongs in `.grad`."""
+        grad = self.as_dtensor(self.as_shard(line).to(self.full.grad_dtype))
+        self.gradient_watch.watch(grad)
+        return grad
+
     def shard_of(self, grad: Any) -> Tensor:
+        self.gradient_watch.check(grad)
         if grad.placements != self.placements:  # the caller's own arithmetic can bring that about
             grad = grad.redistribute(placements=self.placements)
         return grad._local_tensor.contiguous()
@@ -591,12 +606,11 @@ def _convert_state(outer: ZeroOptimizer, state_dict: dict[str, Any], convert: Ca
 
 
 def _shard_of_state(weight: _Weight, state: Tensor) -> Tensor:
-    if not isinstance(state, DTensor):
-        shard = weight.rows(state)
-    elif list(state.device_mesh.get_coordinate() or ()) == [weight.rank]:
+    if isinstance(state, DTensor):
+        _check_own_shard(state, weight.rank)
         shard = state.to_local()
     else:
-        raise ValueError("the state is another rank's shard, so let each rank save its own")
+        shard = weight.rows(state)
     if shard.shape != weight.shard.shape:
         raise ValueError("the state is for another model or another number of ranks")
     return shard.clone(memory_format=torch.contiguous_format)
@@ -612,6 +626,9 @@ class _Schedule:
     outputs, and if a rank's loss doesn't use an output, that hook never fires there. So forward
     lists the blocks that it ran, backward goes through that list in reverse, and a hook only says
     how far to go. Autograd runs the newest operation first, so it has finished with later blocks.
+
+    After a forward, the root stays unsharded only if a backward is to come. Otherwise, as after a
+    validation, we reshard it, so that a later write to `model.head.weight` reaches the shard.
     """
 
     def __init__(self, model: nn.Module, units: dict[nn.Module, _Unit], reshards: bool) -> None:
@@ -622,10 +639,13 @@ class _Schedule:
         self.prefetched = self.root
         self.ran: list[_Unit] = []  # the blocks of the latest forward
         self.in_root = False  # or else a block is being called by itself
+        self.in_method = False  # whether `run_as_forward` is running
+        self.awaits_backward = False  # whether a forward has yet to have its backward
+        self.awaits_gradient = False  # whether no weight has got a gradient since that forward
         self.sync = True
         self.backward = _BackwardWatch()
         for module, unit in units.items():
-            unit.on_gradient = self.join_backward
+            unit.on_gradient = self.on_gradient
             pre_forward = functools.partial(self.pre_forward, unit)
             post_forward = functools.partial(self.post_forward, unit)
             module.register_forward_pre_hook(pre_forward, prepend=True, with_kwargs=True)
@@ -633,14 +653,24 @@ class _Schedule:
             module.register_load_state_dict_pre_hook(lambda *_, unit=unit: unit.reshard())
         model.register_state_dict_pre_hook(self.before_state_dict)
         vars(model).update(no_sync=functools.partial(_without_sync, self), reshard=self.reshard)
-        if hasattr(type(model), "generate"):  # it may use the root's weights outside forward
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(_shard_before_loading)
+        _call_before_any_optimizer_step(self.before_step)
+
+        # Two more things use the root's weights outside forward: `generate`, and a part of the
+        # model that the loop calls by itself, as in `model.head(hidden)`.
+        if hasattr(type(model), "generate"):
             vars(model)["generate"] = functools.partial(self.run_as_forward, model.generate)
+        in_blocks = {inner for block in units if block is not model for inner in block.modules()}
+        owners = {module for slot in self.root.slots for module, _ in slot.places}
+        for part in owners - in_blocks - {model}:
+            part.forward = self.with_the_root_unsharded(part.forward)
 
     def __deepcopy__(self, _memo: Any) -> NoReturn:
         raise ValueError("stage 3 can't be copied, so copy the model first, and then shard both")
 
     @torch.compiler.disable  # torch.compile must not trace into the hooks
-    def pre_forward(self, unit: _Unit, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def pre_forward(self, unit: _Unit, _module: Any, args: Any, kwargs: Any) -> Any:
         self.recover()
         if not self.backward.is_running():  # or else this is a recompute
             if unit is self.root:
@@ -654,7 +684,7 @@ class _Schedule:
         return _cast(args, unit.dtype), _cast(kwargs, unit.dtype)
 
     @torch.compiler.disable
-    def post_forward(self, unit: _Unit, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    def post_forward(self, unit: _Unit, _module: Any, _inputs: Any, output: Any) -> None:
         outputs = _tensors_in(output)
         storages = {one.untyped_storage() for one in outputs if one.layout == torch.strided}
         for slot in unit.slots:  # a module may return a weight, as a table of positions does
@@ -673,20 +703,45 @@ class _Schedule:
             _before_backward_of(outputs, hook)
             if unit is not self.root:
                 self.ran.append(unit)
-        if unit is self.root or (has_backward and self.in_root and unit in self.kept):
+        if unit is self.root:
+            self.after_root_forward(has_backward)
+        elif has_backward and self.in_root and unit in self.kept:
             for slot in unit.slots:
-                slot.install_shard(lend_full=unit is self.root)
+                slot.install_shard()
         else:
             unit.reshard()
-        if unit is self.root:
-            self.in_root = False
+
+    def after_root_forward(self, has_backward: bool) -> None:
+        self.in_root = False
+        if has_backward:
+            self.awaits_backward = self.awaits_gradient = True
+        if self.awaits_backward or self.in_method:  # the backward may be an earlier forward's
+            for slot in self.root.slots:
+                slot.install_shard(lend_full=True)
+        else:
+            self.reshard()
 
     def run_as_forward(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self.pre_forward(self.root, method.__self__, args, kwargs)
+        """Calls `method` between the root's two forward hooks."""
+        args, kwargs = self.pre_forward(self.root, None, args, kwargs)
+        was_in_method, self.in_method, output = self.in_method, True, None
         try:
-            return method(*args, **kwargs)
+            output = method(*args, **kwargs)
+            return output
         finally:
-            self.post_forward(self.root, method.__self__, args, None)
+            self.in_method = was_in_method
+            # `generate` turns gradients off by itself, so only its output says if a backward comes.
+            with torch.set_grad_enabled(any(one.requires_grad for one in _tensors_in(output))):
+                self.post_forward(self.root, None, args, output)
+
+    def with_the_root_unsharded(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self.root.is_unsharded:
+                return forward(*args, **kwargs)
+            return self.run_as_forward(forward, *args, **kwargs)
+
+        return run
 
     def prefetch(self, unit: _Unit | None, after: _Unit) -> None:
         after.start_all_gather()  # it is needed sooner, so it goes first
@@ -701,6 +756,10 @@ class _Schedule:
         self.recover()
         for unit in self.units:
             unit.reshard()
+
+    def on_gradient(self) -> None:
+        self.awaits_gradient = False
+        self.join_backward()
 
     def join_backward(self) -> None:
         self.recover()
@@ -735,15 +794,19 @@ class _Schedule:
             return
         # Under `no_sync`, a local gradient waits in the shard's `.grad`, for `zero_grad` to find.
         # It is "partial", which means that the true value is the mean of what the ranks hold.
+        unit.is_unreduced = any(slot.trains() for slot in unit.slots)
         for slot in unit.slots:
             if slot.trains() and (local := slot.take_local_gradient()) is not None:
                 slot.shard.grad = DTensor.from_local(local, unit.mesh, [Partial("avg")])
 
     def after_backward(self) -> None:
         self.go_back_to(0)
-        for unit in self.blocks:  # the last block reached, and any whose gradients passed no hook
+        self.awaits_backward = False
+        # Three kinds of block are left to reduce: the last one that backward reached, one that only
+        # an earlier micro-batch ran, and one whose gradients came without passing any of our hooks.
+        for unit in self.blocks:
             grads = [slot.weight.full.grad for slot in unit.slots if slot.trains()]
-            if unit is self.current or any(grad is not None for grad in grads):
+            if unit is self.current or unit.is_unreduced or any(one is not None for one in grads):
                 self.reduce(unit)
             unit.reshard()
         self.reduce(self.root)
@@ -754,9 +817,33 @@ class _Schedule:
             self.root.reshard()
             self.ran = []
 
+    @torch.compiler.disable
+    def before_step(self, optimizer: Optimizer) -> None:
+        """The last chance to see that the optimizer would not get the gradients that it should."""
+        params = {one for group in optimizer.param_groups for one in group["params"]}
+        slots = [slot for unit in self.units for slot in unit.slots if slot.trains()]
+        slots = [slot for slot in slots if slot.shard in params]
+        if not slots:  # it is the optimizer of some other model
+            return
+        for unit in self.units:
+            if unit.is_unreduced:  # even the last backward was under `no_sync`
+                receive = unit.reduce()
+                receive()
+        for slot in slots:
+            slot.weight.gradient_watch.check(slot.shard.grad)
+        if self.awaits_gradient and all(slot.shard.grad is None for slot in slots):
+            raise RuntimeError(
+                "no gradient has come since forward. Under stage 3, backward(inputs=...) gives "
+                "none, so leave `inputs` out; or, if you meant to skip backward, skip the step too"
+            )
+
     def before_state_dict(self, *_: Any) -> None:
         if current_thread() is main_thread():  # to another thread, a running backward looks failed
             self.recover()
+        for unit in self.units:
+            for slot in unit.slots:
+                module, name = slot.places[0]
+                slot.shard_watch.check(module._parameters[name])
 
     def recover(self) -> None:
         """A backward that raises leaves full tensors in the model, so `zero_grad` misses shards."""
@@ -775,10 +862,14 @@ class _Slot:
         self.weight: Any = None  # a `_Weight`, from the first all-gather on
         self.version: int | None = None  # the shard's count of in-place changes, while unsharded
         self.is_output = False
+        self.shard_watch = _DataWatch()
+        self.find_shard()
 
     def find_shard(self) -> Any:
         module, name = self.places[0]
         self.shard: Any = module._parameters[name]  # load_state_dict(assign=True) can replace it
+        self.shard_watch.check(self.shard)
+        self.shard_watch.watch(self.shard)
         return self.shard
 
     def install_full(self) -> None:
@@ -844,6 +935,21 @@ def _shard_parameters(model: nn.Module, units: dict[nn.Module, _Unit]) -> None:
         for module, name in places[param]:
             setattr(module, name, shard)
         unit.slots.append(_Slot(places[param]))
+
+
+def _shard_before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """torch's `load_state_dict` can copy only a DTensor into a DTensor, so we make it one."""
+    shard: Any
+    for name, shard in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if isinstance(value, DTensor):
+            _check_own_shard(value, shard.device_mesh.get_local_rank())
+        elif isinstance(value, Tensor) and value.shape == shard.shape:  # or torch names the fault
+            mesh, placements = shard.device_mesh, shard.placements
+            # With no source rank, each rank cuts its shard from its own copy: nothing is sent.
+            state[prefix + name] = distribute_tensor(
+                value.detach(), mesh, placements, src_data_rank=None
+            )
 
 
 @torch.inference_mode(False)  # or they could never train
@@ -926,6 +1032,17 @@ def _hook_while_alive(reducer: _Reducer, param: Tensor) -> None:
         weakref.finalize(reducer, undo)
 
 
+def _call_before_any_optimizer_step(method: Callable[[Optimizer], None]) -> None:
+    """Stage 3 never meets its optimizer, so it hooks them all. The hook keeps no model alive."""
+    weak = weakref.WeakMethod(method)
+
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        if alive := weak():
+            alive(optimizer)
+
+    register_optimizer_step_pre_hook(hook)
+
+
 def _before_backward_of(outputs: list[Tensor], hook: Callable) -> None:
     # Changing a view in place removes its operation from the graph, but not that of its base.
     for tensor in outputs + [one._base for one in outputs if one._base is not None]:
@@ -956,6 +1073,52 @@ def _copy_from_rank_0(tensors: Iterable[Tensor], group: dist.ProcessGroup | None
         if not tensor.is_meta:
             tensor.data = tensor.data.contiguous()
             dist.broadcast(tensor.data.view(-1).view(torch.uint8), group=group, group_src=0)
+
+
+class _DataWatch:
+    """A DTensor ignores `x.data = new`: it keeps its old values, and raises nothing.
+
+    The assignment does replace its storage object, and so we can find out later that there was one.
+    """
+
+    storage: torch.UntypedStorage | None = None
+
+    def watch(self, tensor: Any) -> None:
+        self.id, self.values = id(tensor), weakref.ref(tensor._local_tensor)
+        self.storage = tensor.untyped_storage()
+
+    def check(self, tensor: Any) -> None:
+        if self.storage is None or not isinstance(tensor, DTensor):
+            return
+        # A new gradient, or `model.to(...)`, gives another DTensor or other values. That is fine.
+        is_the_same = id(tensor) == self.id and tensor._local_tensor is self.values()
+        if is_the_same and tensor.untyped_storage() is not self.storage:
+            raise ValueError(
+                "something assigned to the .data of a sharded weight or gradient, which ignores "
+                "that, so write x.data.copy_(new) in place of x.data = new"
+            )
+
+
+def _check_own_shard(saved: DTensor, rank: int) -> None:
+    """A pickled DTensor holds one rank's shard, and its mesh still says which rank that was."""
+    is_sharded = any(placement.is_shard() for placement in saved.placements)
+    if is_sharded and list(saved.device_mesh.get_coordinate() or ()) != [rank]:
+        raise ValueError(
+            "the state is another rank's shard, so let each rank save its own, or save full tensors"
+        )
+
+
+def _check_no_shared_memory(params: Iterable[Tensor]) -> None:
+    """After `a.data = b.data`, two parameters act as one. Sharding would part them again."""
+    real = [one for one in params if type(one.data) is Tensor and one.numel() and not one.is_meta]
+    for first, second in itertools.pairwise(sorted(real, key=Tensor.data_ptr)):
+        # A tensor that is not contiguous may have gaps, in which the next one can lie.
+        end = first.data_ptr() + (first.nbytes if first.is_contiguous() else 1)
+        if second.data_ptr() < end and (first.requires_grad or second.requires_grad):
+            raise ValueError(
+                f"two parameters share memory, one of the shape {list(first.shape)}, "
+                "so tie them as in `a.weight = b.weight`, or give one of them a clone"
+            )
 
 
 def _check_elementwise(make: Callable[[list[dict]], Optimizer], group: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ layout's worst error.
 """
 
 import contextlib
+import copy
 import io
 import warnings
 
@@ -24,8 +25,13 @@ from helpers import (
 )
 from launch import assert_same, launch
 
+import accumulate
 import data
+import device
+import parallel
 import train
+import zero
+from model import ModelConfig, Transformer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -124,6 +130,43 @@ def test_reentrant_recompute_sends_each_gradient_once_on_gpus(stage):
     (got, sent), (_, usual) = (on_gpus(2, behind_a_frozen_head, stage, r)[0] for r in (True, False))
     assert_same(got, behind_a_frozen_head(0, False)[0])
     assert 0 < sent == usual
+
+
+def an_ordinary_loop(strategy):
+    """It has a seed for each rank, validates, writes to the head, and loads full tensors."""
+    where = device.pick_device() if strategy else torch.device("cpu")
+    torch.manual_seed(device.rank())
+    model = Transformer(ModelConfig(dim=32, layers=2, seq_len=8))
+    full = copy.deepcopy(model.norm.state_dict())
+    if strategy == "zero3":
+        zero.apply_zero3(model.to(where), model.layers)
+    elif strategy:  # FSDP2 moves the model to the GPU by itself
+        replicas = 2 if strategy == "hsdp" else 1
+        parallel.apply_fsdp2(model, parallel.build_meshes("cuda", replicas=replicas).data)
+    optimizer, tokens = torch.optim.SGD(model.parameters(), lr=0.1), torch.arange(32).view(4, 8)
+    tokens, seen = tokens.to(where), {}
+    for step in range(3):
+        if strategy:
+            torch.cuda.set_sync_debug_mode("error")  # its check must not make the host wait
+        accumulate.split_batch({"labels": torch.arange(4)})
+        (mine,) = accumulate.split_batch({"labels": tokens})
+        if strategy:
+            torch.cuda.set_sync_debug_mode("default")
+        model(mine["labels"])[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            model(tokens)
+            model.head.weight.data.mul_(0.5)
+            model.norm.load_state_dict(full)
+            seen[step] = (model(tokens)[0] + model.head(model.embed(tokens))).cpu()
+    return seen
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp2", "hsdp"])
+def test_an_ordinary_loop_on_gpus(strategy):
+    for seen in on_gpus(2, an_ordinary_loop, strategy):
+        assert_same(seen, an_ordinary_loop(None))
 
 
 def waits_in_a_step(layout):

@@ -1,5 +1,6 @@
 """The code of docs/porting.md runs, and does what the page says."""
 
+import copy
 import re
 import runpy
 import shutil
@@ -7,7 +8,10 @@ import shutil
 import pytest
 import torch
 import transformers
-from launch import ROOT, run_script
+from helpers import started
+from launch import ROOT, assert_same, run_script
+
+import checkpoint
 
 PAGE = (ROOT / "docs" / "porting.md").read_text()
 BY_HAND = (
@@ -75,6 +79,37 @@ def test_a_run_under_hsdp_resumes_under_zero(tmp_path):
     assert losses(3, tmp_path / "train_sharded.py") == pytest.approx(unbroken[10:], abs=1e-3)
 
 
+def recipes_in_one_process(folder):
+    """What train_recipes.py should print, and the average that it should save."""
+    gpt = runpy.run_path(str(folder / "gpt.py"))
+    model, printed = started(gpt["GPT"]), []
+    average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(1, 4):
+        penalty = 1e-3 * sum(weight.square().sum() for weight in model.parameters())
+        (model(*gpt["get_batch"](step, rows=8).values()) + penalty).backward()
+        printed += [weight.grad.norm().item() for weight in model.parameters()]
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        for old, new in zip(average.parameters(), model.parameters(), strict=True):
+            old.data = 0.9 * old.data + 0.1 * new.data
+        printed.append(average(*gpt["get_batch"](0, rows=8).values()).item())
+    return printed, average
+
+
+@pytest.mark.parametrize("stage", [None, 1, 2, 3])
+def test_the_recipes_give_one_processes_values(tmp_path, stage):
+    sgd = [("optim.AdamW", "optim.SGD"), ("lr=1e-2", "lr=0.1")]  # Adam would magnify rounding
+    write_files(tmp_path, *sgd, ("stage=2", f"stage={stage}"), zero=stage is not None)
+    codes, out = run_script(3, tmp_path / "train_recipes.py", cwd=tmp_path)
+    assert codes == [0, 0, 0], out
+    printed, average = recipes_in_one_process(tmp_path)
+    got = [float(number) for number in re.findall(r"(?:grad norm|average's loss) (\S+)", out)]
+    assert got == pytest.approx(printed, rel=2e-5)  # six digits are printed
+    checkpoint.load(checkpoint.find_latest(tmp_path / "average"), saved := copy.deepcopy(average))
+    assert_same(saved.state_dict(), average.state_dict())
+
+
 def test_muon_and_adamw_resume_in_each_layout(tmp_path):
     write_files(tmp_path, ("done + 6", "done + 16"))
     unbroken = losses(1, tmp_path / "train_muon.py", "ddp")
@@ -108,15 +143,20 @@ def test_the_check_sees_behind_weights_that_start_at_zero(tmp_path):
     "mistake",
     [
         ("0) * count", "0)"),
-        ("model), ignore_index=-1", "model)"),
         BY_HAND,
     ],
-    ids=["a mean for the sum", "no ignore_index", "a mean that is masked by hand"],
+    ids=["a mean for the sum", "a mean that is masked by hand"],
 )
 def test_the_check_catches(tmp_path, mistake):
     write_files(tmp_path, mistake)
     codes, out = run_script(2, tmp_path / "check.py")
     assert codes == [1, 1] and float(re.search(r"worst error is (\S+),", out)[1]) > 0.1
+
+
+def test_a_forgotten_ignore_index_is_refused(tmp_path):
+    write_files(tmp_path, ("model), ignore_index=-1", "model)"))
+    codes, out = run_script(2, tmp_path / "check.py")
+    assert codes == [1, 1] and "pass it as ignore_index" in out, out
 
 
 def test_the_port_starts_as_the_plain_model_does(tmp_path):

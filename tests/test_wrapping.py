@@ -420,7 +420,9 @@ class OwnStack(nn.Module):
 
 def own_stack_of_experts(kind):
     model = nn.Sequential(OwnStack(kind))
-    model_parallel.apply_ep(model, parallel.build_meshes("cpu", ep=2).ep, "0")
+    meshes = parallel.build_meshes("cpu", ep=2)
+    model_parallel.apply_ep(model, meshes.ep, "0")
+    parallel.apply_expert_fsdp(model, meshes.expert_data, "0")
     counts = [[1, 2, 0, 1], [2, 1, 1, 0]][dist.get_rank()]
     tokens = torch.tensor([[1.0], [10], [100], [1000]])
     answers = model[0](tokens, counts if kind is list else torch.tensor(counts))
@@ -430,7 +432,7 @@ def own_stack_of_experts(kind):
 
 @pytest.mark.parametrize("kind", [list, torch.Tensor])
 def test_a_programs_own_experts_get_their_counts_as_it_gave_them(kind):
-    expected = [([1, 20, 200, 4000], [12, 210]), ([1, 10, 200, 3000], [1000, 1000])]
+    expected = [([1, 20, 200, 4000], [6, 105]), ([1, 10, 200, 3000], [500, 500])]
     assert launch(2, own_stack_of_experts, kind) == expected
 
 

@@ -86,19 +86,18 @@ def random_loop(stage, kind, settings):
         set_to_none, count = choose.random() < 0.5, choose.randint(1, 3)
         optimizer.zero_grad(set_to_none)
         reference.zero_grad(set_to_none)
-        is_unsent = stage < 3 and step % 3 == 2  # even the last backward is under no_sync
+        is_unsent = step % 3 == 2  # even the last backward is under no_sync
         for index in range(count):
             defer = is_unsent or (index < count - 1 and choose.random() < 0.5)
             with (model if stage == 3 else optimizer).no_sync() if defer else nullcontext():
                 backward(model, plain, 10 * step + index)
-        expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
-        if is_unsent:
-            norm = optimizer.clip_grad_norm_(0.3).item()
-        elif step % 2:
-            norm = accumulate.clip_gradients(model, optimizer, 0.3)
-        else:
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.3).item()
-        assert norm == pytest.approx(expected.item(), rel=1e-5)
+        if not is_unsent:  # clipping needs reduced gradients
+            expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
+            if step % 2:
+                norm = accumulate.clip_gradients(model, optimizer, 0.3)
+            else:
+                norm = nn.utils.clip_grad_norm_(model.parameters(), 0.3).item()
+            assert norm == pytest.approx(expected.item(), rel=1e-5)
         for one in (optimizer, reference, *schedulers):
             one.step()
     assert model.unused.weight not in optimizer.state or kind is torch.optim.Adagrad

@@ -530,18 +530,17 @@ def test_the_roots_weights_can_be_used_between_forward_and_backward(backward_eac
 def training_the_head_on_old_features():
     model = Net()
     optimizer = shard(3, model)
-    with torch.no_grad():
-        features = model(rows(3, 0), with_head=False)
+    features = model(rows(3, 0), with_head=False).detach()
     for _ in range(2):
-        model.head(features).sum().backward()
+        (features @ model.head.weight.T).sum().backward()
         optimizer.step()
 
 
 def writing_to_the_roots_weight():
     model = Net()
     shard(3, model)
+    model(rows(3, 0))  # with gradients on, so the root stays unsharded for a backward
     with torch.no_grad():
-        model(rows(3, 0))
         model.head.weight.zero_()
         model(rows(3, 0))
 
@@ -557,8 +556,6 @@ def freezing_after_a_validation(stage):
     def backward(x):
         with torch.no_grad():
             model(x)
-        if stage:
-            model.reshard()
         model.head.weight.requires_grad = False
         model(x).square().mean().backward()
 
@@ -570,16 +567,11 @@ def test_freezing_the_roots_weight_after_a_validation():
 
 
 def after_a_validation(stage, mode, compiled):
-    """Inside the validation, `head.weight` is the full tensor. `reshard` makes it the parameter."""
     model = Net()
     shard(stage, model)
     run = torch.compile(model, backend="aot_eager") if stage and compiled else model
     with getattr(torch, mode)():
-        logits = nn.functional.linear(model(rows(0, 9), with_head=False), model.head.weight)
-    if stage:
-        with pytest.raises(ValueError, match="non-leaf"):  # it would never be updated
-            torch.optim.SGD([model.head.weight])
-        model.reshard()
+        logits = model.head(model(rows(0, 9), with_head=False))
     assert any(param is model.head.weight for param in model.parameters())
     optimizer = torch.optim.SGD([model.head.weight, model.stem.bias], lr=0.1)
     for step in range(3):

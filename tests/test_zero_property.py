@@ -126,8 +126,10 @@ class Model(nn.Module):
 
     def loss(self, x, rank):
         y = self(x, rank)
-        if self.head_is_outside:
+        if self.head_is_outside and torch.is_grad_enabled():
             y = nn.functional.linear(y, self.head.weight, self.head.bias)
+        elif self.head_is_outside:  # after a validation, its weights are shards again
+            y = self.head(y)
         return y.square().mean() + sum(self.side_losses)
 
 
