@@ -262,7 +262,8 @@ def test_a_rank_loads_its_own_shards_and_no_others(kind, tmp_path):
 
 def from_a_seed_for_each_rank(kind):
     model = Net(seed=dist.get_rank() if kind else 0)
-    model.register_buffer("expanded", torch.ones(1, dtype=torch.bool).expand(3), persistent=False)
+    if kind != "ddp":  # which can't copy into such a buffer
+        model.register_buffer("expanded", torch.ones(1).bool().expand(3), persistent=False)
     model, optimizer = wrap(kind, model)
     take_step(kind, model, optimizer, 0)
     return {"output": validate(model, "no_grad")}
