@@ -474,6 +474,24 @@ def test_experts_start_alike_and_need_no_divide_factor(layout):
     agrees(gradients_of_experts, layout, ranks=4)
 
 
+def experts_behind_a_join(kind):
+    """The sequence is split, but is whole again by the time that it reaches the experts."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity(), nn.Sequential(nn.Linear(8, 8)))
+    if kind:
+        meshes = parallel.build_meshes("cpu", tp=2)
+        plan = {"0": "split", "1": "join"}
+        model_parallel.apply_tp(model, meshes.tp, plan, sequence_parallel=True)
+        parallel.apply_expert_fsdp(model, meshes.expert_data, "1.0", force_sum=True)
+    model(rows(0)[None]).square().mean().backward()
+    gradient = model[1][0].weight.grad
+    return {"gradient": gradient.full_tensor() if kind else gradient}
+
+
+def test_experts_that_see_the_whole_sequence_keep_the_usual_divide_factor():
+    agrees(experts_behind_a_join, "tp")
+
+
 def with_no_expert_fsdp(is_stacked, trains):
     mesh, x = parallel.build_meshes("cpu", ep=2).ep, rows(0).requires_grad_()
     if is_stacked:
