@@ -10,6 +10,7 @@ ranks, so a factor of N turns their average back into the sum.
 
 A rank holds one micro-batch's activations at a time. Beside the wrapper's own traffic, a step
 sends a few numbers: the token counts, the loss and, if gradients are sharded, their norm.
+`split_batch` sends a checksum too, to see that all ranks have the same batch.
 `train_step` makes the host wait twice, for the counts and then for the rest, however many
 micro-batches it runs.
 
@@ -465,7 +466,9 @@ def _count_over_ranks(
     rank, ranks = _rank_and_size(group)
     labels = [_labels(micro) for micro in micro_batches]
     valid = torch.stack([(one != ignore_index).sum() for one in labels])
-    table = valid.new_zeros(ranks, 6)  # each rank fills in its own row
+    # Each rank fills in its own row: its tokens, its micro-batches, and four counts for the checks
+    # below. They share one all-reduce, so that the checks cost no wait of their own.
+    table = valid.new_zeros(ranks, 6)
     table[rank, 0].copy_(valid.sum())
     table[rank, 1].fill_(len(micro_batches))
     if labels[0].is_floating_point() and labels[0].ndim > 1:
@@ -510,10 +513,11 @@ def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, s
     names |= {parameter: name for name, parameter in model.named_parameters()}
     wrapped: set[Tensor] = set()
     for module in model.modules():
-        # DDP and FSDP1 have the first. A divided list of experts has the second, and should differ.
-        if _is_ddp_with_unfrozen_parameters(module):
+        if _is_ddp_with_unfrozen_parameters(module):  # we can't tell which, so we suspect them all
             names |= dict.fromkeys(module.parameters(), "what was frozen when DDP wrapped it")
         elif hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
+            # DDP and FSDP1 have `no_sync`. A divided list of experts has `ep_mesh`, and its
+            # gradients are meant to differ between the ranks.
             wrapped.update(module.parameters())
     return {
         one: name for one, name in names.items() if type(one.grad) is Tensor and one not in wrapped
@@ -562,7 +566,11 @@ def _kinds_of_integer_in(labels: list[Tensor], ignore_index: int) -> Tensor:
 def _check_no_other_ignored_label(
     usually_ignored: int, other_negatives: int, classes: int, *, ignore_index: int
 ) -> None:
-    """No class is negative. But labels may also be just +1 and -1, or a regression's targets."""
+    """No class is negative, so a -1 or -100 among classes must be a label that the loss ignores.
+
+    Not all integer labels are classes. We let them pass if they are only +1 and -1, as for a hinge
+    loss, or if they have other negative values, as a regression's targets may.
+    """
     if usually_ignored > 0 and classes > 0 and other_negatives == 0:
         raise ValueError(
             f"a label of -1 or -100 would count as a token, since ignore_index is {ignore_index}. "
@@ -575,8 +583,13 @@ def _check_same_batch(batch: Batch, group: dist.ProcessGroup | None) -> None:
     checksum = torch.tensor(len(batch["labels"]))
     for value in batch.values():
         if isinstance(value, Tensor) and not value.is_sparse:
-            stride = value.numel() // 4096 | 1  # odd, or it might pick the same column of each row
+            # We take about 4096 elements. The stride is odd, because an even one could be a
+            # multiple of the row's length, and pick the same column of each row.
+            stride = value.numel() // 4096
+            if stride % 2 == 0:
+                stride += 1
             sample = value.detach().flatten()[::stride].clone(memory_format=torch.contiguous_format)
+            # Each byte is weighted by its position, so that another order gives another sum.
             data = sample.view(torch.uint8).long()
             checksum = checksum + (data * torch.arange(1, len(data) + 1, device=data.device)).sum()
     rank, ranks = _rank_and_size(group)

@@ -749,13 +749,17 @@ def _schedule_steps(optimizer: Optimizer) -> int | None:
 
 def _check_schedule_at_next_step(optimizer: Optimizer, saved_steps: int | None, path: Path) -> None:
     """We can't check any sooner, because the caller loads the scheduler's state after `load`."""
+    if not saved_steps:  # there was no schedule, or it had not begun
+        return
     is_checked = False
 
     def check(optimizer: Optimizer, *_: Any) -> None:
         nonlocal is_checked
-        steps = None if is_checked else _schedule_steps(optimizer)
+        if is_checked:  # a hook can't remove itself, as torch is still going through the hooks
+            return
+        steps = _schedule_steps(optimizer)
         # A loop may step its scheduler before its optimizer, so 1 is a fresh start too.
-        if steps is not None and steps <= 1 and steps < (saved_steps or 0):
+        if steps is not None and steps <= 1 and steps < saved_steps:
             raise CheckpointError(
                 f"{path} was saved at step {saved_steps} of its learning-rate schedule, which "
                 "would now start again. Load the scheduler's state, which `extra` can hold, or "
@@ -763,8 +767,7 @@ def _check_schedule_at_next_step(optimizer: Optimizer, saved_steps: int | None, 
             )
         is_checked = True
 
-    if saved_steps:
-        optimizer.register_step_pre_hook(check)
+    optimizer.register_step_pre_hook(check)
 
 
 def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> None:

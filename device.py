@@ -541,7 +541,11 @@ class _NoValues(ValueError):
 
 
 class _Fake(Tensor):
-    """`build` can't get meta tensors, since initializers such as `trunc_normal_` skip those."""
+    """A tensor with a shape and no memory, which claims to be on the CPU.
+
+    Why not give `build` meta tensors? Initializers such as `trunc_normal_` return at once when they
+    see one, so their operators would never reach the tape.
+    """
 
     kept_as = "a tensor that `build` made"  # `_move_to_meta` puts its name here, if it finds one
 
@@ -549,7 +553,8 @@ class _Fake(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # While the tape records, it gets the operators in place of this method.
+        # While the tape records, torch gives the operators to the tape and not to this method. So
+        # a call here means that a fake tensor is being used where nothing records it.
         fake = next(one for one in tree_leaves((args, kwargs)) if isinstance(one, _Fake))
         raise _NoValues(
             f"{fake.kept_as} has no values, as it is neither a parameter nor a buffer, "

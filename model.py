@@ -101,7 +101,8 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:  # [B, T, heads, head_dim]
         # A channel `a` in the first half of a head is paired with a channel `b` in the second half.
-        # Turning the pair (a, b) gives (a, b) cos + (b, a) (-sin, sin).
+        # Turning the pair gives (a cos - b sin, b cos + a sin). `x` holds (a, b) and `swapped`
+        # holds (b, a), so two multiplications turn all the pairs at once.
         cos = self.cos[: x.size(1), None].to(x.dtype)  # [T, 1, head_dim / 2]
         sin = self.sin[: x.size(1), None].to(x.dtype)
         swapped = x.roll(x.size(-1) // 2, dims=-1)

@@ -308,8 +308,9 @@ class _CrossEntropy(torch.autograd.Function):
             gradient = torch.empty_like(logits)
         else:
             gradient = logits.detach()
-            # Autograd notices a write by a tensor's version. But a DTensor's version is not that of
-            # its shard, which is what we write to. So we raise it ourselves.
+            # A tensor's version counts the writes to it, and autograd checks that before another
+            # loss's backward reads the tensor. We write to the shard inside a DTensor, which leaves
+            # the DTensor's own version as it was. So we add 1 to that version ourselves.
             torch.autograd.graph.increment_version(overwritten)
         factor = upstream / exp_sum
         for chunk in _chunks(logits):

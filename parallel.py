@@ -141,7 +141,7 @@ def apply_fsdp2(
         fully_shard(block, reshard_after_forward=reshard_after_forward, **options)
     # The root takes whatever is left. It stays unsharded after forward, as backward starts with it.
     fully_shard(model, **options)
-    _BetweenSteps(model)  # for validating, generating and loading
+    _BetweenSteps(model)  # adds hooks, which reshard the root if no backward is to come
     if find_unused and mesh.size() > 1:
         _UnusedWeights([model, *units], mesh)
 
@@ -402,7 +402,7 @@ def apply_expert_fsdp(
             **options,
         )
         sharded.set_force_sum_reduction_for_comms(force_sum)
-        sequence_parts = vars(unit).get("sequence_parts", 1)  # model_parallel.py sets it
+        sequence_parts = vars(unit).get("sequence_parts", 1)  # tp, under sequence parallelism
         sharded.set_gradient_divide_factor(divide_factor or dist.get_world_size() // sequence_parts)
         return sharded
 
@@ -558,19 +558,23 @@ def _copy_from_the_first_rank(model: nn.Module, mesh: DeviceMesh) -> None:
     Replicas that were built from different seeds would get the same updates, and so would stay
     different for ever. A model from `device.deferred` has no values yet, and needs no copy.
     """
+    if mesh.size() == 1:
+        return
     # A unit that is sharded already, such as the experts, has a mesh of its own, so we skip it.
-    modules = _outside_inner_units(model)
     tensors: list[Tensor] = []
-    for module in modules:
+    for module in _outside_inner_units(model):
         tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     for tensor in dict.fromkeys(tensors):  # a tied weight counts once
         mine = tensor.to_local() if isinstance(tensor, DTensor) else tensor  # tp or ep has split it
         if mine.is_meta or mine.is_sparse:
             continue
         values = mine.to(mesh.device_type, copy=True).contiguous()
-        for axis in mesh.get_all_groups():  # as bytes, since a backend lacks some dtypes
+        # One broadcast along each axis of the mesh takes the first rank's values to every rank.
+        # We send them as bytes, since a backend lacks some dtypes.
+        for axis in mesh.get_all_groups():
             dist.broadcast(values.view(-1).view(torch.uint8), group=axis, group_src=0)
-        if not torch.equal(mine, values.to(mine.device)):  # an expanded tensor refuses any write
+        # We write only if we must, because a buffer that `expand` made refuses any write.
+        if not torch.equal(mine, values.to(mine.device)):
             mine.copy_(values)
 
 
@@ -596,6 +600,8 @@ class _BetweenSteps:
 
     Two things use the root's weights outside forward: `generate`, and a part of the model that the
     loop calls by itself, as in `model.head(hidden)`. We unshard the root for those.
+
+    The same hooks let `load_state_dict` take full tensors, and refuse `p.data = new`.
     """
 
     def __init__(self, model: Any) -> None:
@@ -610,7 +616,8 @@ class _BetweenSteps:
         for module in model.modules():
             module.register_load_state_dict_pre_hook(_shard_before_loading)
 
-        # FSDP2 runs its hooks around any method that we register. This one calls what it is given.
+        # FSDP2 unshards the root around any method of the model that we register with it. So we
+        # register one method, which just calls the function that it is given.
         def call(_model: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
             return method(*args, **kwargs)
 
@@ -618,6 +625,8 @@ class _BetweenSteps:
         fsdp.register_fsdp_forward_method(model, "_call_under_fsdp")
         if inspect.ismethod(getattr(model, "generate", None)):
             model.generate = self.as_forward(model.generate)
+
+        # The parts to wrap are the modules that have weights, and are in no unit but the root.
         _, *parts = model.modules()
         units: list[Any] = [one for one in parts if isinstance(one, FSDPModule)]
         in_units = {inner for unit in units for inner in unit.modules()}
@@ -685,7 +694,8 @@ class _BetweenSteps:
             tensors = [*part.parameters(), *_tensors_in([args, kwargs])]
             if torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
                 return self.as_forward(forward)(*args, **kwargs)
-            # `as_forward` might prefetch a block. With no backward, FSDP2 would keep that copy.
+            # No gradient is needed, so we unshard by hand. `as_forward` might prefetch the first
+            # block, and with no backward to discard that copy, a later forward would use it.
             self.model.unshard()
             try:
                 return forward(*args, **kwargs)
@@ -756,8 +766,10 @@ class _UnusedWeights:
                 group.finalize_backward = functools.partial(self.agree, group.finalize_backward)
 
     def fill_in(self, group: Any, reduce_scatter: Callable[[], None]) -> None:
+        # While gradients wait for a later micro-batch, torch crashes on a block that has never run.
+        # Such a block has no gradient to keep, so we skip it.
         has_ever_run = hasattr(group.fsdp_params[0], "_unsharded_param")
-        if not has_ever_run and not group.reduce_grads:  # there is nothing to do, and torch crashes
+        if not has_ever_run and not group.reduce_grads:
             return
         if group._training_state.name == "PRE_BACKWARD":
             self.reached.add(group)
@@ -853,8 +865,10 @@ def _check_own_shard(name: str, saved: DTensor, shard: DTensor) -> None:
 def _check_no_shared_memory(params: Iterable[Tensor]) -> None:
     """After `a.data = b.data`, two parameters act as one. Sharding would part them again."""
     real = [one for one in params if type(one.data) is Tensor and one.numel() and not one.is_meta]
+    # In the order of their addresses, each tensor must end before the next one begins.
     for first, second in itertools.pairwise(sorted(real, key=Tensor.data_ptr)):
-        # A tensor that is not contiguous may have gaps, in which the next one can lie.
+        # A tensor that is not contiguous may have gaps, in which the next one can lie. So of such a
+        # tensor we count only the first byte.
         end = first.data_ptr() + (first.nbytes if first.is_contiguous() else 1)
         if second.data_ptr() < end and (first.requires_grad or second.requires_grad):
             raise ValueError(

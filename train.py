@@ -278,7 +278,7 @@ def build_job(
         lambda: toy.Transformer(config.shape),
         where,
         seed=config.seed,
-        weights=first_weights(config, resumes),
+        weights=None if dry_run else first_weights(config, resumes),
         offload=config.offload,
     )
     count = sum(parameter.numel() for parameter in model.parameters())

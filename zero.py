@@ -123,6 +123,7 @@ class ZeroOptimizer(Optimizer):
             self._shard(self.param_groups[-1:])
 
     def _shard(self, groups: list[dict[str, Any]]) -> None:
+        # Sharding may copy a parameter, which would hide that it shared memory. So check all first.
         _check_no_shared_memory({one for group in self.param_groups for one in group["params"]})
         for group in groups:
             _check_elementwise(self._make_inner, group)
@@ -715,7 +716,9 @@ class _Schedule:
         self.in_root = False
         if has_backward:
             self.awaits_backward = self.awaits_gradient = True
-        if self.awaits_backward or self.in_method:  # the backward may be an earlier forward's
+        # This forward may have no backward, while an earlier one still waits for its own. Or
+        # `generate` may be running, and need the root again. In both cases the root stays.
+        if self.awaits_backward or self.in_method:
             for slot in self.root.slots:
                 slot.install_shard(lend_full=True)
         else:
@@ -831,6 +834,7 @@ class _Schedule:
                 receive()
         for slot in slots:
             slot.weight.gradient_watch.check(slot.shard.grad)
+        # `backward(inputs=shards)` does nothing, as forward used the full tensors and no shard.
         if self.awaits_gradient and all(slot.shard.grad is None for slot in slots):
             raise RuntimeError(
                 "no gradient has come since forward. Under stage 3, backward(inputs=...) gives "
@@ -1111,8 +1115,10 @@ def _check_own_shard(saved: DTensor, rank: int) -> None:
 def _check_no_shared_memory(params: Iterable[Tensor]) -> None:
     """After `a.data = b.data`, two parameters act as one. Sharding would part them again."""
     real = [one for one in params if type(one.data) is Tensor and one.numel() and not one.is_meta]
+    # In the order of their addresses, each tensor must end before the next one begins.
     for first, second in itertools.pairwise(sorted(real, key=Tensor.data_ptr)):
-        # A tensor that is not contiguous may have gaps, in which the next one can lie.
+        # A tensor that is not contiguous may have gaps, in which the next one can lie. So of such a
+        # tensor we count only the first byte.
         end = first.data_ptr() + (first.nbytes if first.is_contiguous() else 1)
         if second.data_ptr() < end and (first.requires_grad or second.requires_grad):
             raise ValueError(

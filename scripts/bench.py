@@ -510,8 +510,17 @@ def spawn(
 
 
 def main() -> None:
-    parts = ["added", "speed", "link", "precision", "memory", "experts", "checkpoint", "host"]
-    parts += ["start"]
+    parts = [
+        "added",
+        "speed",
+        "link",
+        "precision",
+        "memory",
+        "experts",
+        "checkpoint",
+        "host",
+        "start",
+    ]
     parser = argparse.ArgumentParser(description="The benchmarks behind docs/performance.md.")
     parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}, gpu")
     parser.add_argument("--rounds", type=int, default=30, help="timed rounds, at least 2")
