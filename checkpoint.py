@@ -223,17 +223,19 @@ def list_checkpoints(out_dir: str | Path) -> list[Path]:
     return sorted(steps, key=lambda path: -steps[path])
 
 
-def export(path: str | Path, model: nn.Module, *, settings: Mapping | None = None) -> None:
+def export(
+    path: str | Path, model: nn.Module, *, settings: Mapping | None = None, extra: Any = None
+) -> None:
     """Writes the full weights as a plain state dict, which the unwrapped model can load.
 
-    `settings` says what model they are for, in plain values. It is not among the keys, but in
-    `_metadata["settings"]`, an attribute that torch's own state dicts have too.
+    `settings` says what model they are for, and `extra` anything else, both in plain values. They
+    are not among the keys, but in `_metadata`, an attribute that torch's own state dicts have too.
     """
     _check_not_url(path)
     path = Path(path)
     _check_finite(model, f"cannot export {path}", lambda: path.exists() and path.stat().st_size > 0)
     weights: Any = OrderedDict(gather_state(model)["model"])
-    weights._metadata = {"settings": dict(settings or {})}
+    weights._metadata = {"settings": dict(settings or {}), "extra": extra}
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

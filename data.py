@@ -1,8 +1,11 @@
-"""Text or token files, turned into batches that depend on the seed and the step alone.
+"""Text or token files, turned into batches that are the same on any number of ranks.
 
 The tokens are cut into windows, and each epoch takes every window once, in a new order. There is no
-sampler and no cursor: any place in that order follows from the seed. So every rank makes the same
-global batch, and a run that resumes on another number of ranks needs only its step.
+sampler to save: the seed gives the order, and the number of sequences seen gives the place in it.
+So every rank makes the same global batch, and a run needs only that number to resume.
+
+Some tokens are held out from training, to validate on. They are a folder's validation files, such
+as val.bin, or else the last 5% of the data.
 
     from data import load_corpus
 
@@ -18,7 +21,8 @@ import math
 import re
 import zlib
 from bisect import bisect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from hashlib import blake2b
@@ -33,12 +37,21 @@ __all__ = ["Corpus", "DataError", "load_corpus"]
 
 MAX_TEXT_BYTES = 2**30  # every rank holds the text in memory, whereas token files are mapped
 MAX_SCANNED_TOKENS = 2**28  # checked at the start; the rest are checked as batches draw them
-VALIDATION_SHARE = 0.05  # held out from the end
+VALIDATION_SHARE = 0.05  # held out from the end, if there are no validation files
 TOKEN_SUFFIXES = (".npy", ".bin")
 
 
 class DataError(ValueError):
     """The data can't be trained on. The message names the file and the cause."""
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Which files went where."""
+
+    training: Sequence[Path] = ()
+    validation: Sequence[Path] = ()
+    unused: Sequence[Path] = ()  # such as a test set, or the script that made the tokens
 
 
 @dataclass(frozen=True)
@@ -49,16 +62,31 @@ class Corpus:
     seq_len: int
     vocab_size: int
     is_text: bool  # the tokens are the bytes of UTF-8 text
-    fingerprint: str  # changes when the tokens do, whatever the file is called
-    files: int = 1  # how many were read
+    fingerprint: str  # changes when the training files' tokens do, whatever the files are called
+    files: int = 1  # how many training files were read
+    validation_fingerprint: str | None = None  # None if there are no validation files
+    sources: Sources = Sources()
+
+    @property
+    def sequences_in_epoch(self) -> int:
+        return (len(self.train) - 1) // self.seq_len
 
     def batch(
         self, step: int, size: int, seed: int, *, validation: bool = False
     ) -> dict[str, torch.Tensor]:
-        """The global batch: [size, seq_len] inputs, and as labels each one's next token."""
+        """The batch of a step, if every step before it had the same size. Steps count from 1."""
+        return self.batch_after((step - 1) * size, size, seed, validation=validation)
+
+    def batch_after(
+        self, seen: int, size: int, seed: int, *, validation: bool = False
+    ) -> dict[str, torch.Tensor]:
+        """The global batch that follows the first `seen` sequences.
+
+        It has [size, seq_len] inputs, and as labels each input's next token.
+        """
         tokens = self.validation if validation else self.train
         count, windows = (len(tokens) - 1) // self.seq_len, []
-        for position in range((step - 1) * size, step * size):  # steps count from 1
+        for position in range(seen, seen + size):
             epoch, index = divmod(position, count)
             start = self.seq_len * _shuffled(index, count, key=f"{seed} {epoch}")
             windows.append(np.array(tokens[start : start + self.seq_len + 1]))
@@ -87,47 +115,96 @@ def load_corpus(
     seq_len: int,
     vocab_size: int | None = None,
     *,
+    validation: str | Path | None = None,
+    split_by_name: bool = True,
     skip: Iterable[str | Path] = (),
     end_of_row: str = "",
 ) -> Corpus:
     """Opens a file of text or tokens, a folder of either or, for None, Python's own help text.
 
-    Text is read as bytes, so its vocabulary is 256. It may be gzipped, and of JSONL we read each
-    row's "text", followed by `end_of_row`. Tokens need `vocab_size`. `skip` names what to leave out
-    of a folder, such as the run's own output.
+    Text is read as bytes, so its vocabulary is 256. It may be gzipped. Of JSON records, we read
+    each one's "text", followed by `end_of_row`. Tokens need `vocab_size`.
+
+    In a folder, a file with the word val, valid or validation in its name or its subfolder's is for
+    validation, and a file with the word test is not used. `split_by_name=False` trains on those
+    files too. `validation` names a file or a folder to validate on instead. `skip` names what to
+    leave out of a folder, such as the run's own output.
     """
-    if path == "":
+    if "" in (path, validation):
         raise DataError("the path of the data is empty")
     name = "the built-in text" if path is None else str(path)
-    files = [Path(name)]
+    with _as_data_errors(name):
+        sources = _find_sources(path, validation, split_by_name, skip)
+    is_text = not any(map(holds_tokens, sources.training))
+    _check_same_kind(sources.validation, is_text)
+    if vocab_size is None and not is_text:
+        raise DataError(f"{name} holds tokens, so give their vocabulary size (--vocab-size)")
+    vocab_size = vocab_size or 256
+
+    if path is None:
+        tokens, fingerprint = _text_as_tokens(name, BUILT_IN.encode(), vocab_size)
+    else:
+        tokens, fingerprint = read_files(name, sources.training, vocab_size, end_of_row)
+
+    window = seq_len + 1  # the inputs, and one more token for the last label
+    if sources.validation:
+        label = f"the validation data ({validation or sources.validation[0]})"
+        held_out, held_out_fingerprint = read_files(
+            label, sources.validation, vocab_size, end_of_row
+        )
+        _check_length(name, tokens, window, seq_len)
+        _check_length(label, held_out, window, seq_len)
+    else:
+        _check_length(name, tokens, 2 * window, seq_len)  # one to train on, one to validate on
+        split = len(tokens) - max(window, int(len(tokens) * VALIDATION_SHARE))
+        split -= (split - 1) % seq_len  # so that the last window ends there
+        tokens, held_out, held_out_fingerprint = tokens[:split], tokens[split:], None
+    return Corpus(
+        name,
+        tokens,
+        held_out,
+        seq_len,
+        vocab_size,
+        is_text,
+        fingerprint,
+        files=len(sources.training) or 1,  # the built-in text counts as one
+        validation_fingerprint=held_out_fingerprint,
+        sources=sources,
+    )
+
+
+def read_files(
+    name: str, files: Sequence[Path], vocab_size: int, end_of_row: str = ""
+) -> "tuple[np.ndarray | _Shards, str]":
+    """All the tokens of some files, and their fingerprint. Errors call the files `name`."""
+    with _as_data_errors(name):
+        if any(map(holds_tokens, files)):
+            return _open_tokens(files, vocab_size)
+        return _text_as_tokens(name, _read_text(name, files, end_of_row), vocab_size)
+
+
+def holds_tokens(file: Path) -> bool:
+    return file.suffix.lower() in TOKEN_SUFFIXES
+
+
+def _fingerprint(count: int, crc: int) -> str:
+    return f"{count} tokens, crc32 {crc:08x}"
+
+
+@contextmanager
+def _as_data_errors(name: str) -> Iterator[None]:
     try:
-        if path and Path(path).is_dir():
-            left_out = {_identity(Path(one)) for one in (path, *skip) if Path(one).exists()}
-            files = _files_under(Path(path), seen=left_out)
-        is_text = not any(file.suffix.lower() in TOKEN_SUFFIXES for file in files)
-        if vocab_size is None and not is_text:
-            raise DataError(f"{name} holds tokens, so give their vocabulary size (--vocab-size)")
-        vocab_size = vocab_size or 256
-        if is_text:
-            text = _read_text(name, files, end_of_row) if path else BUILT_IN.encode()
-            tokens: np.ndarray | _Shards = np.frombuffer(text, np.uint8)
-            crc = zlib.crc32(text)
-            _check_vocabulary(name, np.asarray(tokens), vocab_size)
-        else:
-            files = [file for file in files if not ABOUT_THE_DATA.fullmatch(file.name)]
-            tokens, crc = _open_tokens(files, vocab_size)
+        yield
     except OSError as error:
         raise DataError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
-    count, needed = len(tokens), 2 * (seq_len + 1)  # a window to train on, and one to validate on
-    if count < needed:
-        cause = f"too short: it has {count} tokens, and sequences of {seq_len} need {needed}"
-        raise DataError(f"{name} is {cause if count else 'empty'}")
-    split = count - max(seq_len + 1, int(count * VALIDATION_SHARE))
-    split -= (split - 1) % seq_len  # so that the last window ends there
-    train, validation = tokens[:split], tokens[split:]
-    fingerprint = f"{count} tokens, crc32 {crc:08x}"
-    return Corpus(name, train, validation, seq_len, vocab_size, is_text, fingerprint, len(files))
+
+def _check_length(name: str, tokens: "np.ndarray | _Shards", needed: int, seq_len: int) -> None:
+    if len(tokens) == 0:
+        raise DataError(f"{name} is empty")
+    if len(tokens) < needed:
+        cause = f"it has {len(tokens)} tokens, and sequences of {seq_len} need {needed}"
+        raise DataError(f"{name} is too short: {cause}")
 
 
 def _check_vocabulary(name: str | Path, tokens: np.ndarray, vocab_size: int) -> None:
@@ -137,25 +214,161 @@ def _check_vocabulary(name: str | Path, tokens: np.ndarray, vocab_size: int) -> 
             raise DataError(f"{name} has the {which}, outside a vocabulary of {vocab_size}")
 
 
-# Reading text. From here on, all is about the forms that a file can have.
+def check_not_lfs_pointer(file: Path) -> None:
+    """Without Git LFS, a clone has three lines of text in place of each large file."""
+    if not file.is_file():  # what we took from a pipe would be lost
+        return
+    with open(file, "rb") as opened:
+        if opened.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
+            raise DataError(f"{file} is a Git LFS pointer, so fetch the file with `git lfs pull`")
 
-BUILT_IN = "\n".join(dict.fromkeys(topics.values()))  # with no repeats, to keep validation unseen
+
+# Which files go where
+
 LEFT_BY_THE_SYSTEM = re.compile(
     r"(?i)\..*|(eh)?thumbs\.db|desktop\.ini|__macosx|icon\r|lost\+found|\$recycle\.bin"
     r"|system volume information|.*:zone\.identifier"
 )
+# What may lie beside token files and is no data of its own
+ABOUT_THE_TOKENS = re.compile(
+    r"""(?ix)
+      (readme|licen[cs]e)(\.md|\.txt|\.rst)?
+    | .*\.(py|pyc|ipynb|sh|log|yaml|yml|toml)  # what made the tokens
+    | .*\.idx                                  # Megatron's list of where each document starts
+    | input\.txt                               # nanoGPT's text, from which it made the tokens
+    | (.*[-_.])?(meta|metadata|info|index|config|stats|manifest)\.(json|pkl)
+    | (.*[-_.])?(tokenizer|vocab|merges|added_tokens|special_tokens_map)\.(json|txt|model)
+    """
+)
+
+
+def _find_sources(
+    path: str | Path | None,
+    validation: str | Path | None,
+    split_by_name: bool,
+    skip: Iterable[str | Path],
+) -> Sources:
+    skipped = {_identity(Path(one)) for one in skip if Path(one).exists()}
+    by_role: dict[str, list[Path]] = {"validation": [], "unused": [], "training": []}
+    if path is not None:
+        for file, role in _list_files(Path(path), split_by_name, skipped):
+            if role == "validation" and validation is not None:
+                role = "unused"  # it is replaced by the set that the caller named
+            by_role[role].append(file)
+    if validation is not None:
+        for file, role in _list_files(Path(validation), split_by_name=False, skipped=skipped):
+            by_role["unused" if role == "unused" else "validation"].append(file)
+        if not by_role["validation"]:
+            raise DataError(f"the validation data ({validation}) is empty")
+
+    # Through links, one file can have several names, and so several roles. It keeps only the first
+    # role in `by_role`. Training comes last there, so a held-out file is never trained on.
+    taken = set()
+    for role, files in by_role.items():
+        by_role[role] = []
+        for file in files:
+            if _identity(file) not in taken:
+                taken.add(_identity(file))
+                by_role[role].append(file)
+
+    held_out = by_role["validation"] + by_role["unused"]
+    if path is not None and held_out and not by_role["training"]:
+        raise DataError(
+            f"{path} has nothing to train on, as {held_out[0]} and any other files in it are held "
+            "out for validation or testing, so name a training file, or rename one"
+        )
+    return Sources(**by_role)
+
+
+def _list_files(root: Path, split_by_name: bool, skipped: set[Any]) -> list[tuple[Path, str]]:
+    """The regular files under `root`, with their roles, in the same order on every machine."""
+    if not root.is_dir():
+        return [(root, "training")]
+    roles: dict[Path, str] = {}
+    visited = set()  # of folders, since a link may lead back to one
+
+    def visit(path: Path) -> None:
+        role = _role_by_name(path.relative_to(root)) if split_by_name else "training"
+        if path.is_file():
+            roles[path] = role
+        elif (_identity(path), role) not in visited:
+            visited.add((_identity(path), role))
+            for child in sorted(path.iterdir(), key=str):
+                is_regular = child.is_dir() or child.is_file()  # and so no pipe or broken link
+                is_junk = LEFT_BY_THE_SYSTEM.fullmatch(child.name)
+                if is_regular and not is_junk and _identity(child) not in skipped:
+                    visit(child)
+
+    visit(root)
+    if any(map(holds_tokens, roles)):
+        for file in roles:
+            if not holds_tokens(file):
+                _check_is_about_the_tokens(file)
+                roles[file] = "unused"
+    return list(roles.items())
+
+
+def _role_by_name(path: Path) -> str:
+    """A word ends at anything but a letter, or before a capital, as in val_01 and myValSet."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(path))
+    words = set(re.findall(r"[^\W\d_]+", spaced.lower()))
+    if "test" in words:
+        return "unused"
+    if words & {"val", "valid", "validation"}:
+        return "validation"
+    return "training"
+
+
+def _check_is_about_the_tokens(file: Path) -> None:
+    """Any other file among token files may be more data, which we must not skip in silence."""
+    has_tokens = any(file.with_suffix(suffix).is_file() for suffix in TOKEN_SUFFIXES)
+    is_their_text = has_tokens and file.suffix in (".txt", ".jsonl", ".json")  # a.txt for a.bin
+    if not is_their_text and not ABOUT_THE_TOKENS.fullmatch(file.name):
+        raise DataError(
+            f"{file} is among token files, and may be data that would be left out, so turn it into "
+            ".npy or .bin tokens, or name a token file, or a folder of links to the token files"
+        )
+
+
+def _check_same_kind(validation: Sequence[Path], is_text: bool) -> None:
+    for file in validation:
+        if holds_tokens(file) == is_text:
+            kind = "text" if is_text else "tokens"
+            raise DataError(f"the training data is {kind}, so validate on {kind}, not on {file}")
+
+
+def _identity(path: Path) -> Any:
+    """The same for every name of a file."""
+    status = path.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+
+
+# Reading text
+
+BUILT_IN = "\n".join(dict.fromkeys(topics.values()))  # with no repeats, to keep validation unseen
 GZIP = b"\x1f\x8b"  # how such a file begins
 SAVE_AS = "so if it is text, save it as UTF-8, or as UTF-16 with a byte-order mark"
 
 
-def _read_text(name: str, files: list[Path], end_of_row: str) -> bytearray:
+def _text_as_tokens(
+    name: str, text: bytes | bytearray, vocab_size: int
+) -> "tuple[np.ndarray | _Shards, str]":
+    tokens = np.frombuffer(text, np.uint8)
+    _check_vocabulary(name, tokens, vocab_size)
+    return tokens, _fingerprint(len(tokens), zlib.crc32(text))
+
+
+def _read_text(name: str, files: Sequence[Path], end_of_row: str) -> bytearray:
     """The files as UTF-8, with a newline between them. Only a small piece is ever held twice."""
     too_large = f"{name} is over the limit of 1 GiB of text, so turn it into .npy or .bin tokens"
     if sum(file.stat().st_size for file in files) > MAX_TEXT_BYTES:
         raise DataError(too_large)
     text = bytearray()
     for file in files:
-        pieces = _rows(file, end_of_row) if is_jsonl(file) else map(str.encode, _decode(file))
+        if holds_records(file):
+            pieces = _texts_of_records(file, end_of_row)
+        else:
+            pieces = map(str.encode, _decode(file))
         for index, piece in enumerate(pieces):
             if text and index == 0:
                 text += b"\n"
@@ -165,37 +378,57 @@ def _read_text(name: str, files: list[Path], end_of_row: str) -> bytearray:
     return text
 
 
-def _rows(file: Path, end_of_row: str) -> Iterator[bytes]:
+def _texts_of_records(file: Path, end_of_row: str) -> Iterator[bytes]:
     separator = b""
-    for number, row in read_jsonl(file):
-        line = f"line {number} of {file}"
-        if not isinstance(row.get("text"), str):
-            raise DataError(f'{line} has no string in "text": its keys are {list(row)}')
+    for place, record in read_records(file):
+        if not isinstance(record.get("text"), str):
+            raise DataError(f'{place} has no string in "text": its keys are {list(record)}')
         try:
-            yield separator + (row["text"] + end_of_row).encode()
+            yield separator + (record["text"] + end_of_row).encode()
         except UnicodeEncodeError:
-            raise DataError(f"{line} has half of a surrogate pair") from None
+            raise DataError(f"{place} has half of a surrogate pair") from None
         separator = b"" if end_of_row else b"\n"
 
 
-def read_jsonl(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row, with the number of its line. Blank lines are skipped."""
-    for number, line in enumerate(_decode(file, by_line=True), start=1):
-        line = line.removeprefix("\ufeff").strip()  # each of several joined files may have a mark
-        if not line:
+def read_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The JSON objects of a file that has one on each line, or has one array of them.
+
+    Each comes with its place, such as "line 3 of a.jsonl", for an error to name.
+    """
+    lines, is_first = _decode(file, by_line=True), True
+    for number, line in enumerate(lines, start=1):
+        line = line.removeprefix("\ufeff")  # each of several joined files may have a mark
+        if not line.strip():
             continue
+        if is_first and line.lstrip().startswith("["):
+            blank_lines = "\n" * (number - 1)  # so that an error gives the true line
+            yield from _records_in_array(file, blank_lines + line + "".join(lines))
+            return
+        is_first, place = False, f"line {number} of {file}"
         try:
-            if not line.startswith("{"):
-                raise ValueError(f"it starts {'an array' if line[0] == '[' else repr(line[:9])}")
-            yield number, json.loads(line)
+            if not line.lstrip().startswith("{"):
+                raise ValueError(f"it starts {line.strip()[:9]!r}")
+            yield place, json.loads(line.strip())
         except (ValueError, RecursionError) as error:
             raise DataError(
-                f"line {number} of {file} is not a JSON object ({getattr(error, 'msg', error)}), "
+                f"{place} is not a JSON object ({getattr(error, 'msg', error)}), "
                 "so put each record on a line of its own, as `jq -c` does"
             ) from None
 
 
-def is_jsonl(file: Path) -> bool:
+def _records_in_array(file: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        records = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{file} is not a JSON array ({error})") from None
+    for number, record in enumerate(records, start=1):
+        place = f"record {number} of {file}"
+        if not isinstance(record, dict):
+            raise DataError(f'{place} is not a JSON object, such as {{"text": "Hi"}}')
+        yield place, record
+
+
+def holds_records(file: Path) -> bool:
     name = file.name.lower().removesuffix(".gz")
     if name.endswith((".jsonl", ".ndjson", ".json")):  # C4, for one, calls it .json
         return True
@@ -210,6 +443,7 @@ def is_jsonl(file: Path) -> bool:
 
 def _decode(file: Path, by_line: bool = False) -> Iterator[str]:
     """Unzips, decodes, drops a byte-order mark, and ends every line with "\\n"."""
+    check_not_lfs_pointer(file)
     with open(file, "rb") as on_disk:
         raw: Any = gzip.GzipFile(fileobj=on_disk) if on_disk.peek().startswith(GZIP) else on_disk
         try:
@@ -228,25 +462,8 @@ def _decode(file: Path, by_line: bool = False) -> Iterator[str]:
             raise DataError(f"{file} is a damaged gzip file: {error}") from None
 
 
-def _files_under(folder: Path, seen: set[Any]) -> list[Path]:
-    """The regular files, each once however it is linked, in the same order on every machine."""
-    files = []
-    for path in sorted(folder.iterdir(), key=str):
-        is_data = not LEFT_BY_THE_SYSTEM.fullmatch(path.name) and (path.is_dir() or path.is_file())
-        if is_data and _identity(path) not in seen:
-            seen.add(_identity(path))
-            files += _files_under(path, seen) if path.is_dir() else [path]
-    return files
-
-
-def _identity(path: Path) -> Any:
-    status = path.stat()
-    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
-
-
 # Reading tokens
 
-ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.md|\.txt)?")
 LLM_C_WIDTHS = {20240520: 2, 20240801: 4}  # bytes in a token, by the header's first number
 
 
@@ -275,8 +492,8 @@ class _Shards:
         return np.concatenate(pieces)
 
 
-def _open_tokens(files: list[Path], vocab_size: int) -> tuple[np.ndarray | _Shards, int]:
-    """The files as one array, and a checksum of the first tokens of each."""
+def _open_tokens(files: Sequence[Path], vocab_size: int) -> tuple[np.ndarray | _Shards, str]:
+    """The files as one array, and a fingerprint of the first tokens of each."""
     mappers, starts, crc = [_mapper(file) for file in files], [0], 0
     tokens_of = lru_cache(128)(lambda index: mappers[index]())  # each map keeps a file open
     for index, file in enumerate(files):
@@ -285,14 +502,13 @@ def _open_tokens(files: list[Path], vocab_size: int) -> tuple[np.ndarray | _Shar
         crc = zlib.crc32(scanned.data, crc)
         starts.append(starts[-1] + len(tokens_of(index)))
     shards = _Shards(tokens_of, starts, range(starts[-1]), tokens_of(0).itemsize)
-    return shards if len(files) > 1 else tokens_of(0), crc
+    return shards if len(files) > 1 else tokens_of(0), _fingerprint(starts[-1], crc)
 
 
 def _mapper(path: Path) -> Callable[[], np.ndarray]:
     """Reads the file's header once, and gives a function that maps its tokens."""
+    check_not_lfs_pointer(path)
     suffix, size = path.suffix.lower(), path.stat().st_size
-    if suffix not in TOKEN_SUFFIXES:
-        raise DataError(f"{path} is among token files but is no .npy or .bin, so move it out")
     if size == 0:
         return partial(np.empty, 0, np.uint16)
     dtype, offset = _bin_format(path, size) if suffix == ".bin" else _npy_format(path, size)

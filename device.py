@@ -103,14 +103,15 @@ def process_group(
 ) -> Iterator[None]:
     """Connects this rank to the others, for the length of a `with` block.
 
-    torchrun describes the job in RANK and WORLD_SIZE. Without those, the job has one rank. The
-    backend, which carries the collectives, defaults to the device's own: NCCL for CUDA, HCCL for
-    Ascend, gloo for the CPU. A collective fails after `timeout` seconds. If a process group exists
-    already, it is used and left running.
+    torchrun describes the job in RANK and WORLD_SIZE. Without those, the job has one rank, and it
+    is an error if srun or mpirun has started several. The backend, which carries the collectives,
+    defaults to the device's own: NCCL for CUDA, HCCL for Ascend, gloo for the CPU. A collective
+    fails after `timeout` seconds. If a process group exists already, it is used and left running.
     """
     if dist.is_initialized():
         yield
         return
+    _check_launcher()
     backend = backend or dist.get_default_backend_for_device(device)
     _check_connection(backend, init_method)
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -476,6 +477,30 @@ def _each_rank_sees_a_device(this_one_does: bool) -> bool:
     store, me, size = next(dist.rendezvous("env://"))
     store.set(f"sees-a-device/{me}", str(this_one_does))
     return this_one_does and all(store.get(f"sees-a-device/{r}") == b"True" for r in range(size))
+
+
+class LaunchError(ValueError):
+    """The process was started as one of several, and was not told its place among them."""
+
+
+def _check_launcher() -> None:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return
+    # Each of these says how many processes were started. SLURM_NTASKS is not among them, because a
+    # Slurm batch script has that too, and the script is only one process.
+    counts = {
+        "SLURM_STEP_NUM_TASKS": "srun has started several processes",
+        "OMPI_COMM_WORLD_SIZE": "mpirun has started several processes",  # Open MPI's
+        "PMI_SIZE": "mpirun has started several processes",  # MPICH's
+        "WORLD_SIZE": "the job has several ranks",
+    }
+    missing = " and ".join(name for name in ("RANK", "WORLD_SIZE") if name not in os.environ)
+    for variable, meaning in counts.items():
+        if int(os.environ.get(variable) or 1) > 1:
+            raise LaunchError(
+                f"{meaning} ({variable}={os.environ[variable]}), which can't find one another "
+                f"without {missing}, so start them with torchrun, once on each machine"
+            )
 
 
 def _check_connection(backend: str, init_method: str | None) -> None:

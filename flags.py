@@ -91,10 +91,16 @@ class Config:
 
     data: str | None = flag(
         None,
-        "a file or a folder of text or JSONL, plain or gzipped (up to 1 GiB), or of tokens as .npy "
-        "or .bin (default: Python's own help text)",
+        "a file or a folder of text or JSON records, plain or gzipped (up to 1 GiB), or of tokens "
+        "as .npy or .bin (default: Python's own help text)",
         path=True,
         title="training",
+    )
+    validation_data: str | None = flag(
+        None,
+        "a file or a folder to validate on (default: the files in --data with val, valid or "
+        "validation in their names, or else its last twentieth)",
+        path=True,
     )
     steps: int = flag(200, "optimizer steps", least=1)
     batch_size: int = flag(16, "sequences in a step, over all ranks", least=1, most=2**24)
@@ -176,6 +182,9 @@ class Config:
     eval_every: int = flag(0, "steps between validations; one always runs at the end", least=0)
     eval_batches: int = flag(4, "batches in a validation; 0 turns it off", least=0)
     sample_tokens: int = flag(160, "length of the sample at the end", least=0)
+    prompt: str | None = flag(
+        None, "starts that sample; for a token file, numbers and spaces (default: 'The ', or 0)"
+    )
     profile: bool = flag(False, "write a profile of one step, for Perfetto", needs="out")
     peak_tflops: float | None = flag(
         None, "of one device, for the MFU (default: known for an A100, H100 or H200)", least=1e-3
@@ -187,12 +196,6 @@ class Config:
     backend: str | None = flag(None, "(default: gloo, nccl or hccl, to suit the device)")
     init_method: str | None = flag(None, "a tcp:// or file:// address (default: torchrun's)")
     timeout: float = flag(600.0, "seconds to wait for a collective", least=1, most=10**9)
-
-    prompt: str | None = flag(
-        None,
-        "starts the sample; for a token file, numbers and spaces (default: 'The ', or 0)",
-        title="using a saved run",
-    )
 
     def __post_init__(self) -> None:
         _check_each_flag(self)

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 __all__ = ["Block", "ModelConfig", "Routing", "Transformer"]
 
 INIT_STD = 0.02
+ROPE_THETA = 10_000.0  # the slowest pair in `Rotary` turns by about 1 / this for each token
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Rotary(nn.Module):
 
     def reset_parameters(self) -> None:
         positions, pairs = self.cos.shape
-        speeds = 10_000.0 ** (-torch.arange(pairs) / pairs)
+        speeds = ROPE_THETA ** (-torch.arange(pairs) / pairs)
         angles = torch.outer(torch.arange(positions), speeds)
         self.cos.copy_(angles.cos())
         self.sin.copy_(angles.sin())

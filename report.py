@@ -83,9 +83,33 @@ def describe(
     if config.sync == "last" and gradients < 4 * count:
         full = f"{4 * count / 1e6:,.1f} MB"
         say(f"            and, by --grad-sync last, up to {full} of full gradients as they add up")
+    describe_data(corpus)
+
+
+def describe_data(corpus: data.Corpus) -> None:
+    if len(corpus.train) == 0:  # only a run with no step left gets this far without its data
+        say("data        not at hand, so the run will not validate")
+        return
     files = f", {corpus.files:,} files" if corpus.files > 1 else ""
     tokens = "tokens" if corpus.is_text else f"tokens of {8 * corpus.train.itemsize} bits"
     say(f"data        {corpus.name}{files}, {len(corpus.train):,} {tokens} to train on")
+    describe_sources(corpus)
+
+
+def describe_sources(corpus: data.Corpus) -> None:
+    """Says which files went where, unless all of them are trained on."""
+    sources, most = corpus.sources, 6
+    if not sources.validation and not sources.unused:
+        return
+    for role, files in [
+        ("trains on", sources.training),
+        ("validates on", sources.validation),
+        ("leaves out", sources.unused),
+    ]:
+        names = [str(file).removeprefix(str(Path(corpus.name)) + os.sep) for file in files[:most]]
+        more = f" and {len(files) - most:,} more" if len(files) > most else ""
+        if files:
+            say(f"            {role} {', '.join(names)}{more}")
 
 
 def _axes(*meshes: DeviceMesh | None) -> str:
@@ -252,9 +276,12 @@ def sample(
             tokens.append(int(torch.multinomial(probs, 1, generator=generator)))
     if not corpus.is_text:
         return " ".join(map(str, tokens))
-    text = bytes(min(token, 255) for token in tokens).decode(errors="replace")
-    # The model may make any bytes, which a terminal must not get.
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text.replace("\ufffd", "?"))
+    return printable(bytes(min(token, 255) for token in tokens).decode(errors="replace"))
+
+
+def printable(text: str) -> str:
+    """A model may make any bytes, and some of them would be commands to a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffd]", "?", text)
 
 
 @contextmanager

@@ -15,10 +15,11 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -33,53 +34,90 @@ else:  # installed
     from .model import ModelConfig
     from .report import METRICS, say
 
-PATIENCE = 10  # the run ends after this many steps in a row with a loss or gradient of NaN or inf
-
 # Starting
 
 
 @contextmanager
-def start(argv: Sequence[str] | None) -> Iterator[tuple[flags.Config, data.Corpus, torch.device]]:
-    """Reads the flags and the data, connects the ranks, and checks that the run can write."""
+def start(
+    argv: Sequence[str] | None,
+) -> Iterator[tuple[flags.Config, data.Corpus, torch.device, Path | None]]:
+    """Reads the flags and the data, connects the ranks, and checks that the run can write.
+
+    Gives the settings, the data, this rank's device, and the checkpoint to resume, if any.
+    """
     with ExitStack() as until_the_end:
         with checking_input():
             given = flags.parse_given(argv)
             config, manifest = configure(given)
-            corpus = read_data(config)
-            if manifest and "data" not in given:
-                _check_same_data(config, corpus, manifest)
+            if manifest:
+                config, corpus, warning = _read_data_to_resume(config, given, manifest)
+            else:
+                corpus, warning = read_data(config), None
             where = device.pick_device(config.device)
             until_the_end.enter_context(connect(config, where))
-        if len(set(device.gather(corpus.fingerprint))) > 1:
-            raise Refusal(f"the ranks have read different data from {corpus.name}, so share a copy")
+        _check_ranks_have_the_same_data(corpus)
+        if warning:  # we print it only now, when the ranks know which of them is rank 0
+            say(f"warning     {warning}")
         if config.out:
             until_the_end.enter_context(claim(config.out))
+
+        resume_from = find_start(config.resume, config.out)
+        found_nothing = config.resume is not None and resume_from is None
         if config.export:
             path = config.export
-            checkpoint.on_main(f"cannot export {path}", lambda: _check_export(path, config.out))
-        yield config, corpus, where
+            checkpoint.on_main(
+                f"cannot export {path}", lambda: _check_export(path, config.out, found_nothing)
+            )
+        if found_nothing:
+            say(f"starting    afresh, as {config.out} has no checkpoint")
+        yield config, corpus, where, resume_from
 
 
-def read_data(config: flags.Config) -> data.Corpus:
+def read_data(config: flags.Config, split_by_name: bool = True) -> data.Corpus:
     """Leaves out what this run, or the one that it resumes, has written into the data's folder."""
     flags.check_data(config.data, config.out)
+    flags.check_data(config.validation_data, config.out)
     own = [Path(path) for path in (config.out, config.export, config.resume) if path]
     if config.resume and Path(config.resume, "..", METRICS).exists():  # a checkpoint's own run
         own.append(Path(config.resume, ".."))
-    return data.load_corpus(config.data, config.seq_len, config.vocab_size, skip=own)
+    return data.load_corpus(
+        config.data,
+        config.seq_len,
+        config.vocab_size,
+        validation=config.validation_data,
+        split_by_name=split_by_name,
+        skip=own,
+    )
 
 
-def read_weights(path: str, shape: ModelConfig | None = None) -> dict[str, Tensor]:
-    """Exported weights, memory-mapped, so that a rank reads only what it needs."""
+def _check_ranks_have_the_same_data(corpus: data.Corpus) -> None:
+    mine = (corpus.fingerprint, corpus.validation_fingerprint, len(corpus.train))
+    if len(set(device.gather(mine))) > 1:
+        raise Refusal(f"the ranks have read different data from {corpus.name}, so share a copy")
+
+
+def read_export(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Exported weights, and what the file records of their model. An old export records nothing.
+
+    The weights are memory-mapped, so that a rank reads only what it needs.
+    """
     try:
+        data.check_not_lfs_pointer(Path(path))
         weights = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        exported = getattr(weights, "_metadata", {}).get("settings", {})  # an old one has none
-        weights = dict(weights)
+        recorded = getattr(weights, "_metadata", {})
+        return dict(weights), recorded.get("settings", {}) | (recorded.get("extra") or {})
+    except data.DataError:
+        raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or "it is not a file that --export wrote"
-        raise ValueError(f"cannot start from {path}: {cause}") from None
+        raise ValueError(f"cannot read {path}: {cause}") from None
+
+
+def read_weights(path: str, shape: ModelConfig) -> dict[str, Tensor]:
+    """Exported weights that are to start a model of this shape."""
+    weights, exported = read_export(path)
     for name in ("heads", "kv_heads", "top_k"):  # the tensors' shapes show any other mistake
-        if shape and exported.get(name) not in (None, getattr(shape, name)):
+        if exported.get(name) not in (None, getattr(shape, name)):
             flag = flags.spelling(name)
             raise ValueError(f"{path} is a model with {flag} {exported[name]}, so add that")
     return weights
@@ -94,6 +132,8 @@ def connect(config: flags.Config, where: torch.device) -> Iterator[None]:
         try:
             stack.enter_context(group)
             device.all_reduce(torch.zeros((), device=where))  # can the backend carry our tensors?
+        except device.LaunchError:  # its message has the fix, which is none of the flags below
+            raise
         except (RuntimeError, ValueError, AssertionError, OSError) as error:
             raise ValueError(
                 f"the ranks cannot connect ({_first_line(error)}), "
@@ -136,8 +176,8 @@ def _lock(file: Any) -> None:
         say(f"warning     cannot lock {file.name} ({error.strerror}) against a second run")
 
 
-def _check_export(path: str, out: str | None) -> None:
-    """Fails now if the export couldn't be written, or would replace anything but weights."""
+def _check_export(path: str, out: str | None, found_nothing_to_resume: bool) -> None:
+    """Fails now if the export couldn't be written, or would replace what it should not."""
     file = Path(path)
     if file.is_dir() or os.path.basename(path) in ("", ".", ".."):
         raise ValueError("it is a folder, so name a file in it")
@@ -145,6 +185,11 @@ def _check_export(path: str, out: str | None) -> None:
         raise ValueError("it is the run's log, so choose another name")
     if file.exists() and not (file.is_file() and _is_empty_or_weights(path)):
         raise ValueError("it exists and holds no earlier weights, so choose another name")
+    if found_nothing_to_resume and file.exists() and file.stat().st_size > 0:
+        raise ValueError(
+            f"it exists, and {out} has no checkpoint to resume, so check --out; "
+            "to replace it with a new run's weights, drop --resume"
+        )
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".probe-", dir=file.parent) as scratch:
         final = Path(scratch, file.name)
@@ -154,7 +199,8 @@ def _check_export(path: str, out: str | None) -> None:
 
 def _is_empty_or_weights(path: str) -> bool:
     try:
-        dtypes = [tensor.dtype for tensor in read_weights(path).values()]
+        weights, _ = read_export(path)
+        dtypes = [tensor.dtype for tensor in weights.values()]
         return any(dtype.is_floating_point for dtype in dtypes)
     except (ValueError, AttributeError):  # it is anything else
         return os.path.getsize(path) == 0
@@ -162,29 +208,47 @@ def _is_empty_or_weights(path: str) -> bool:
 
 # Resuming and saving
 #
-# checkpoint.py restores the weights and the optimizer. The step fixes all the rest: the next batch,
-# the learning rate and the dropout masks. These flags default to what the checkpoint recorded, as
-# do --data and the model's shape. The layout and the device are those of the new launch.
+# checkpoint.py restores the weights and the optimizer. Two numbers fix all the rest. The step gives
+# the learning rate and the dropout masks, and the number of sequences seen gives the next batch.
+#
+# A resume has three rules:
+#
+# 1. The flags listed below, the data's path and the model's shape default to what the checkpoint
+#    recorded. The layout and the device are those of the new launch.
+# 2. A flag that is given wins, and the run says what that has changed.
+# 3. Unless --data is given, the data must be what the checkpoint was trained on. Only a run with no
+#    step left can do without it.
 
 TRAINING = ["steps", "batch_size", "seq_len", "seed", "dropout", "balance", "dtype"]
 TRAINING += ["lr", "warmup", "weight_decay", "clip"]
-VALIDATING = ["eval_every", "eval_batches"]
+VALIDATING = ["validation_data", "eval_every", "eval_batches"]
 SAVING = ["save_every", "keep", "save_form"]
 
+NEW_ORDER = "the order of the data is new, so this epoch will repeat some of it and skip some"
+SPLIT_OTHERWISE = (
+    "is now split otherwise: the run may have trained on files that are now held out, "
+    "and then its loss on them is too low"
+)
 
-@dataclass
+
 class Saver:
     """Saves and loads the state that it is given: the model, the optimizer and the loss scale."""
 
-    config: flags.Config
-    settings: dict[str, Any]  # from `settings_of`
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    loss_scale: accumulate.LossScale | None
-    failures: int = 0  # how many steps in a row have not been finite
+    def __init__(
+        self,
+        config: flags.Config,
+        settings: dict[str, Any],  # from `settings_of`
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_scale: accumulate.LossScale | None,
+    ) -> None:
+        self.config, self.settings = config, settings
+        self.model, self.optimizer, self.loss_scale = model, optimizer, loss_scale
+        dtype = settings["dtype"].removeprefix("torch.")
+        self.divergence = Divergence(config.steps, dtype, loss_scale, config.out)
 
-    def load(self, path: Path) -> int:
-        """Loads a checkpoint, and returns its step."""
+    def load(self, path: Path) -> tuple[int, int]:
+        """Loads a checkpoint. Returns how many steps are done, and how many sequences are seen."""
         config, must_match = self.config, asdict(self.config.shape)
         del must_match["seq_len"], must_match["dropout"]  # no weight depends on these
         loaded = checkpoint.load(path, self.model, self.optimizer, require=must_match)
@@ -195,33 +259,32 @@ class Saver:
         if self.loss_scale and loaded.extra:
             vars(self.loss_scale).update(loaded.extra.get("loss_scale") or {})
         say(f"resumed     {path}")
-        if loaded.step == config.steps and (config.prompt or not config.eval_batches):
-            return loaded.step  # it will only sample or export, so the settings don't matter
 
-        # A flag that was given wins over the checkpoint's, and we say what it has changed.
-        decayed = self.optimizer.param_groups[0]
-        decayed["weight_decay"] = config.weight_decay
-        before, now = self.settings | loaded.settings, self.settings
-        changed = [name for name in ["data", *TRAINING] if before[name] != now[name]]
-        for name in changed:
-            say(f"warning     {name.replace('_', ' ')} was {before[name]} and is now {now[name]}")
-        if {"steps", "lr", "warmup"} & set(changed) and loaded.step < config.steps:
-            rate = config.learning_rate(loaded.step + 1)
-            say(f"warning     the learning rate was {decayed['lr']:.1e} and is now {rate:.1e}")
-        return loaded.step
+        before = self.settings | loaded.settings
+        if loaded.step < config.steps:
+            if self.settings["sequences_in_epoch"] < 1:  # the last checkpoint was passed over
+                raise Refusal(f"{path} has steps left, and its data is not at hand, so give --data")
+            self.optimizer.param_groups[0]["weight_decay"] = config.weight_decay  # the matrices'
+            self._say_what_has_changed(before, loaded.step)
+        return loaded.step, sequences_seen(loaded.step, before, config.seq_len)
 
-    def after_step(self, metrics: Mapping[str, Any], stopping: bool) -> None:
-        """Saves the step if that is due and the step was finite. Ends a run that has blown up."""
+    def _say_what_has_changed(self, before: dict[str, Any], step: int) -> None:
+        now = self.settings
+        changed = {name for name in now if before[name] != now[name]}
+        for name in ["data", "validation_data", *TRAINING]:
+            if name in changed:
+                what = name.replace("_", " ")
+                say(f"warning     {what} was {before[name]} and is now {now[name]}")
+        if changed & {"steps", "lr", "warmup"}:
+            was, rate = self.optimizer.param_groups[0]["lr"], self.config.learning_rate(step + 1)
+            say(f"warning     the learning rate was {was:.1e} and is now {rate:.1e}")
+        if changed & {"data", "seed", "seq_len", "sequences_in_epoch"}:
+            say(f"warning     {NEW_ORDER}")
+
+    def after_step(self, metrics: Mapping[str, Any], seen: int, stopping: bool) -> None:
+        """Saves the step if that is due and the step was finite. Ends a run that has diverged."""
         config, step = self.config, metrics["step"]
-        # In fp16, a skipped step is normal for as long as the loss scale can still come down.
-        can_rescale = self.loss_scale is not None and self.loss_scale.value >= 1
-        is_finite = math.isfinite(metrics["loss"]) and (can_rescale or not metrics["skipped"])
-        self.failures = 0 if is_finite else self.failures + 1
-        if self.failures >= PATIENCE or (self.failures and step == config.steps):
-            raise Refusal(
-                f"the loss or its gradient has been non-finite since step "
-                f"{step - self.failures + 1}, so lower --lr or use a wider --dtype"
-            )
+        is_finite = self.divergence.check(step, metrics["loss"], metrics["skipped"])
         if config.out and is_finite and (stopping or config.is_due(step, config.save_every)):
             path = checkpoint.save(
                 config.out,
@@ -230,7 +293,7 @@ class Saver:
                 self.optimizer,
                 config.keep,
                 sharded=config.save_form == "sharded",
-                settings=self.settings,
+                settings=self.settings | {"sequences_seen": seen},
                 extra={"loss_scale": asdict(self.loss_scale) if self.loss_scale else None},
             )
             say(f"saved       {path}")
@@ -240,6 +303,14 @@ class Saver:
                 say(f"warning     step {step} was not finite, so it is not saved")
             if config.export:
                 say(f"warning     the run is not finished, so {config.export} is not written")
+
+
+def sequences_seen(step: int, saved: Mapping[str, Any], seq_len: int) -> int:
+    """Where a checkpoint's run had got to in its data, counted in sequences of `seq_len`."""
+    # An older checkpoint has no count, and its run took its place in the data from the step.
+    seen = saved.get("sequences_seen", step * saved["batch_size"])
+    # If the length has changed, we keep the number of tokens seen, and so the share of the epoch.
+    return seen * saved["seq_len"] // seq_len
 
 
 def seed_dropout(config: flags.Config, step: int, batch_group: dist.ProcessGroup) -> None:
@@ -253,22 +324,42 @@ def seed_dropout(config: flags.Config, step: int, batch_group: dist.ProcessGroup
 def settings_of(config: flags.Config, corpus: data.Corpus, dtype: torch.dtype) -> dict[str, Any]:
     """What each checkpoint records, so that a resume can take its flags and notice a change."""
     settings = asdict(config) | asdict(config.shape)
-    settings |= {"ranks": device.world_size(), "data": corpus.fingerprint, "dtype": str(dtype)}
-    return settings | {"data_path": os.path.abspath(config.data) if config.data else None}
+    settings |= {"ranks": device.world_size(), "dtype": str(dtype)}
+    settings |= {"data": corpus.fingerprint, "is_text": corpus.is_text}
+    settings["sequences_in_epoch"] = corpus.sequences_in_epoch
+    for name, path in [("data_path", config.data), ("validation_data", config.validation_data)]:
+        settings[name] = os.path.abspath(path) if path else None
+    return settings
+
+
+def was_trained_on_text(settings: Mapping[str, Any]) -> bool:
+    """Older checkpoints and exports don't record it, so we go by the size of their vocabulary."""
+    return settings.get("is_text", settings["vocab_size"] == 256)
+
+
+def find_latest(folder: str | Path) -> Path | None:
+    """A run's newest undamaged checkpoint. A Git LFS pointer is no damage, so we say what it is."""
+    for newest in checkpoint.list_checkpoints(folder)[:1]:
+        check_no_lfs_pointer_in(newest)
+    return checkpoint.find_latest(folder, report=say)
+
+
+def check_no_lfs_pointer_in(folder: Path) -> None:
+    for file in sorted(folder.glob("*")):
+        data.check_not_lfs_pointer(file)
 
 
 def find_start(resume: str | None, out: str | None) -> Path | None:
     """The checkpoint to resume, if any. Refuses to mix this run's checkpoints with another's."""
     if resume == "" and out:  # --resume with no value
-        latest = checkpoint.find_latest(out, report=say)
-        if latest is None:
-            say(f"starting    afresh, as {out} has no checkpoint")
-        return latest
+        return find_latest(out)
     path = Path(resume) if resume else None
     if path and path.is_file():
         raise Refusal(f"{path} is a file, so name a checkpoint's folder, or use --init-from")
     if path and checkpoint.list_checkpoints(path):  # a run's folder
-        path = checkpoint.find_latest(path, report=say)
+        path = find_latest(path)
+    elif path:
+        check_no_lfs_pointer_in(path)
     if not out:
         return path
 
@@ -298,27 +389,13 @@ def configure(given: dict[str, Any]) -> tuple[flags.Config, dict[str, Any] | Non
 
 
 def _with_saved_flags(given: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
-    saved, step = manifest["settings"], manifest["step"]
+    saved = manifest["settings"]
     names = [*TRAINING, *VALIDATING, "micro_batch_size", *(one.name for one in fields(ModelConfig))]
     if "out" in given:
         names += SAVING
     defaults = {name: saved[name] for name in names if name in saved}
     defaults["dtype"] = saved.get("dtype", "").removeprefix("torch.") or None
-    defaults["data"] = source = saved.get("data_path")
-
-    # A prompt asks for a sample. Only a run with an --out first goes on to its end.
-    if "prompt" in given and "out" not in given:
-        defaults["steps"] = step
-    if (defaults | given).get("steps") == step and not any(map(given.get, VALIDATING)):
-        # An export needs no data, and nor does a sample of bytes: the built-in text can stand in.
-        is_bytes = saved.get("vocab_size") == 256
-        is_gone = "data_path" not in saved or (source and not Path(source).exists())
-        if is_gone and "data" not in given and (is_bytes or "prompt" not in given):
-            defaults |= {"data": None, "eval_batches": 0}
-            if not is_bytes:
-                defaults["sample_tokens"] = 0
-        if "prompt" in given:
-            defaults["eval_batches"] = 0
+    defaults["data"] = saved.get("data_path")
 
     # A given flag also wins over a saved one that would contradict it.
     if given.get("eval_every") and defaults.get("eval_batches") == 0:
@@ -328,17 +405,95 @@ def _with_saved_flags(given: dict[str, Any], manifest: dict[str, Any]) -> dict[s
     return defaults | given | {"init_from": None}  # the checkpoint's weights would replace those
 
 
-def _check_same_data(config: flags.Config, corpus: data.Corpus, manifest: dict[str, Any]) -> None:
-    """The file may have changed, and the first checkpoints of format 1 have no path for it."""
-    saved, is_bytes = manifest["settings"], config.vocab_size in (None, 256)
-    is_needed = config.steps != manifest["step"] or config.eval_batches or config.prompt
-    # The built-in text varies with Python's version, and any text will do for a sample of bytes.
-    may_differ = is_bytes and config.data is None
-    if is_needed and not may_differ and saved.get("data") != corpus.fingerprint:
-        raise ValueError(
-            f"{corpus.name} is not the data that the checkpoint was trained on, "
-            "so give its --data, or name the new data with that flag"
-        )
+def _read_data_to_resume(
+    config: flags.Config, given: dict[str, Any], manifest: dict[str, Any]
+) -> tuple[flags.Config, data.Corpus, str | None]:
+    """Rule 3. Returns the settings, the data, and perhaps a warning."""
+    saved = manifest["settings"]
+    try:
+        if "data" not in given:
+            _check_data_is_recorded(saved)
+        corpus = read_data(config)
+        if _is_split_otherwise(config, corpus, saved):
+            return config, corpus, f"{corpus.name} {SPLIT_OTHERWISE}"
+        # With no path, the data is the built-in text, which may differ with Python's version.
+        if "data" not in given and config.data and corpus.fingerprint != saved.get("data"):
+            raise data.DataError(
+                f"{corpus.name} is not the data that the checkpoint was trained on, "
+                "so give its --data, or name the new data with that flag"
+            )
+        return config, corpus, None
+    except data.DataError:
+        asks_for_data = any(given.get(name) for name in ["data", *VALIDATING])
+        if config.steps != manifest["step"] or asks_for_data:
+            raise
+    # The run has no step left, so it needs the data only to validate. It can still export.
+    shape, nothing = config.shape, np.empty(0, np.uint8)
+    is_text = was_trained_on_text(asdict(shape) | saved)
+    corpus = data.Corpus("no data", nothing, nothing, shape.seq_len, shape.vocab_size, is_text, "")
+    return replace(config, eval_batches=0, eval_every=0), corpus, None
+
+
+def _check_data_is_recorded(saved: dict[str, Any]) -> None:
+    """The first checkpoints of format 1 have their data's fingerprint, but not its path."""
+    if "data_path" not in saved and saved.get("data") != data.load_corpus(None, 1).fingerprint:
+        raise data.DataError("the checkpoint doesn't say where its data is, so give its --data")
+
+
+def _is_split_otherwise(config: flags.Config, corpus: data.Corpus, saved: dict[str, Any]) -> bool:
+    """Whether the saved run took this very folder as one corpus, as earlier releases did."""
+    has_held_out_files = corpus.sources.validation or corpus.sources.unused
+    if corpus.fingerprint == saved.get("data") or not has_held_out_files:
+        return False
+    try:
+        whole = read_data(replace(config, validation_data=None), split_by_name=False)
+    except data.DataError:  # then no run has read the folder as it is now
+        return False
+    return whole.fingerprint == saved.get("data")
+
+
+# Stopping a run that has diverged
+
+PATIENCE = 10  # the run ends after this many steps in a row with a loss or gradient of NaN or inf
+
+
+@dataclass
+class Divergence:
+    """Watches a run's steps. All ranks have the same loss and norm, so they all decide alike."""
+
+    last_step: int
+    dtype: str
+    loss_scale: accumulate.LossScale | None
+    checkpoints: str | Path | None  # their folder
+    failures: int = 0  # how many steps in a row have not been finite
+
+    def check(self, step: int, loss: float, skipped: bool) -> bool:
+        """Returns whether the step was finite, and so may be saved. Raises if the run is lost."""
+        # In fp16, a skipped step is normal for as long as the loss scale can still come down.
+        can_rescale = self.loss_scale is not None and self.loss_scale.value >= 1
+        if math.isfinite(loss) and (can_rescale or not skipped):
+            self.failures = 0
+            return True
+        self.failures += 1
+        if self.failures >= PATIENCE or step == self.last_step:
+            since = step - self.failures + 1
+            raise Refusal(
+                f"the loss or its gradient has been non-finite since step {since}, {self._advice()}"
+            )
+        return False
+
+    def _advice(self) -> str:
+        """Weights can be far too large and still finite, so a saved step may be ruined already."""
+        remedy = "with a lower --lr"
+        if self.dtype != "float32":
+            remedy += " or with --dtype float32"
+        saved = checkpoint.list_checkpoints(self.checkpoints) if self.checkpoints else []
+        if not saved:
+            return f"so start anew {remedy}"
+        way = "start anew in another --out"
+        if len(saved) > 1:
+            way = f"--resume an earlier checkpoint, from before the loss rose, or {way}"
+        return f"and {saved[0]} may be ruined too, so {way}, {remedy}"
 
 
 # Stopping on a signal

@@ -41,7 +41,9 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
     config, model = job.config, job.model
     settings = run.settings_of(config, corpus, job.dtype)
     saver = run.Saver(config, settings, model, job.optimizer, job.loss_scale)
-    done = resume(job, corpus, saver, resume_from) if resume_from else 0
+    done, seen = 0, 0  # the steps that are done, and the sequences that they have trained on
+    if resume_from:
+        done, seen = resume(job, saver, resume_from)
     with (
         run.stop_signals(job.device) as vote_to_stop,
         report.step_log(config, job.device, done) as log,
@@ -49,15 +51,16 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
         for step in range(done + 1, config.steps + 1):
             with report.profile(config, step, done):
                 start = time.perf_counter()
-                batch = corpus.batch(step, config.batch_size, config.seed)  # the same on all ranks
+                batch = corpus.batch_after(seen, config.batch_size, config.seed)  # all ranks' data
                 metrics = job.step(step, batch)
                 stopping = vote_to_stop()  # its answer also waits for the device to finish the step
                 metrics["seconds"] = time.perf_counter() - start
-            metrics["epoch"] = step * config.batch_size * config.seq_len / (len(corpus.train) - 1)
+            seen += config.batch_size
+            metrics["epoch"] = seen / corpus.sequences_in_epoch
             if config.eval_batches and config.is_due(step, config.eval_every):
                 metrics["validation_loss"] = report.validate(config, corpus, model, job.batch_loss)
             log(metrics)
-            saver.after_step(metrics, stopping)
+            saver.after_step(metrics, seen, stopping)
             if stopping:
                 return
     finish(job, corpus, done)
@@ -309,20 +312,22 @@ def first_weights(config: flags.Config, resumes: bool) -> dict[str, Tensor] | No
 # Before and after the loop
 
 
-def resume(job: Job, corpus: data.Corpus, saver: run.Saver, path: Path) -> int:
-    """Loads a checkpoint. Returns the steps that are done."""
+def resume(job: Job, saver: run.Saver, path: Path) -> tuple[int, int]:
+    """Loads a checkpoint. Returns how many steps are done, and how many sequences are seen."""
     config = job.config
     if config.strategy == "ddp":
         # DDP rebuilds its buckets after its first backward, which changes how its sums round. To
         # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
-        job.step(1, corpus.batch(1, config.batch_size, config.seed))
+        tokens = torch.zeros(config.batch_size, config.seq_len, dtype=torch.long)
+        job.step(1, {"inputs": tokens, "labels": tokens})
     return saver.load(path)
 
 
 def finish(job: Job, corpus: data.Corpus, done: int) -> None:
     config, model = job.config, job.model
     if config.export:
-        checkpoint.export(config.export, model, settings=asdict(config.shape))
+        extra = {"is_text": corpus.is_text}  # scripts/use.py needs to know what a token is
+        checkpoint.export(config.export, model, settings=asdict(config.shape), extra=extra)
         report.say(f"exported    {config.export}")
     if config.eval_batches and done == config.steps:  # the run had no step left to validate
         report.say(f"validation  loss {report.validate(config, corpus, model, job.batch_loss):.3f}")
@@ -332,8 +337,7 @@ def finish(job: Job, corpus: data.Corpus, done: int) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with run.error_exits(), run.start(argv) as (config, corpus, where):
-        resume_from = run.find_start(config.resume, config.out)
+    with run.error_exits(), run.start(argv) as (config, corpus, where, resume_from):
         with run.checking_input():
             job = build_job(config, where, resumes=resume_from is not None)
             flags.check_corpus(config, corpus)

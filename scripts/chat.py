@@ -1,6 +1,6 @@
 """Conversations as batches in which only the assistant's tokens have a loss.
 
-Each line of the file is {"messages": [{"role": "user", "content": "Hi"}, ...]}. The model's chat
+Each record of the file is {"messages": [{"role": "user", "content": "Hi"}, ...]}. The model's chat
 template turns a conversation into one text. The model is to learn the answers and not the prompts,
 so every other token gets the label -100:
 
@@ -120,12 +120,16 @@ def _answers_in(labels: Tensor) -> list[list[int]]:
     return edges.view(-1, 2).tolist()
 
 
-def batch(examples: list[Example], step: int, size: int) -> dict[str, Tensor]:
-    """The global batch of a step. Each pass over the examples has an order of its own."""
+def batch_after(examples: list[Example], seen: int, size: int) -> dict[str, Tensor]:
+    """The global batch that follows the first `seen` examples. Each epoch has its own order."""
     chosen = []
-    for position in range((step - 1) * size, step * size):
+    for position in range(seen, seen + size):
         epoch, index = divmod(position, len(examples))
         chosen.append(examples[order(epoch, len(examples))[index]])
+    return as_batch(chosen)
+
+
+def as_batch(chosen: list[Example]) -> dict[str, Tensor]:
     # Attention is causal, so no real token sees the padding at the end, and we need no mask.
     tokens = pad_sequence([one for one, _ in chosen], batch_first=True)
     labels = pad_sequence([one for _, one in chosen], batch_first=True, padding_value=IGNORE)
@@ -138,9 +142,9 @@ def order(epoch: int, count: int) -> np.ndarray:
 
 
 def is_chat(path: str | None) -> bool:
-    if path is None or not data.is_jsonl(Path(path)):
+    if path is None or not data.holds_records(Path(path)):
         return False
-    _, first_row = next(data.read_jsonl(Path(path)), (0, {}))
+    _, first_row = next(data.read_records(Path(path)), ("", {}))
     return "messages" in first_row
 
 
@@ -149,16 +153,15 @@ def read(path: str, tokenizer: Any, seq_len: int | None, say: Callable) -> list[
     if not tokenizer.chat_template:
         raise ValueError(f"{path} holds conversations, so choose a model with a chat template")
     examples: list[Example] = []
-    for number, row in data.read_jsonl(Path(path)):
-        line = f"line {number} of {path}"
+    for place, row in data.read_records(Path(path)):
         try:
             examples += examples_of(row["messages"], tokenizer, row.get("tools"))
         except TemplateFault as fault:
-            raise ValueError(f"the model's chat template {fault} (in {line}); {ANOTHER}") from None
+            raise ValueError(f"the model's chat template {fault} (in {place}); {ANOTHER}") from None
         except KeyError as error:
-            raise ValueError(f"{line} lacks {error}") from None
+            raise ValueError(f"{place} lacks {error}") from None
         except (ValueError, TypeError, IndexError, AttributeError) as error:
-            raise ValueError(f"{line} is not a conversation to learn: {error}") from None
+            raise ValueError(f"{place} is not a conversation to learn: {error}") from None
 
     kept, answers, too_late = [], 0, 0
     for tokens, labels in examples:
@@ -171,7 +174,7 @@ def read(path: str, tokenizer: Any, seq_len: int | None, say: Callable) -> list[
     counts = f"{answers} in all, of which --seq-len leaves out {too_late}"
     if not kept:
         raise ValueError(f"{path} has no assistant's answer to learn: {counts}")
-    say(f"answers: {counts}")
+    say(f"answers in {path}: {counts}")
     return kept
 
 

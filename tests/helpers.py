@@ -182,6 +182,7 @@ class Operators(TorchDispatchMode):
 # Runs of train.py
 
 TINY = "--dim 16 --heads 2 --layers 1 --seq-len 8 --batch-size 4 --sample-tokens 4 --eval-batches 1"
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 1234\n" % (b"4d" * 32)
 
 
 def parse(argv):

@@ -275,7 +275,7 @@ def bare_main(*argv):
     return main(" ".join(map(str, argv)), tiny="")
 
 
-def test_resume_takes_the_shape_and_a_prompt_only_samples(tmp_path):
+def test_resume_takes_the_shape_and_a_finished_run_takes_no_step(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     launch(2, main, f"--steps 4 --save-every 2 --experts 2 --tie-embeddings --out {a}")
     flags = ("--steps", 4, "--batch-size", 4, "--sample-tokens", 0, "--ep", 2, "--out", b)
@@ -346,17 +346,7 @@ def test_an_export_says_what_model_it_is(tmp_path):
     assert "step 1" in launch(1, main, f"--steps 1 {shape} --init-from {file}")[0]
 
 
-def test_a_model_of_text_samples_without_its_data(tmp_path):
-    (file := tmp_path / "a.txt").write_text("some words " * 9)
-    launch(1, main, f"--steps 2 --save-every 1 --data {file} --out {tmp_path}/a")
-    file.unlink()
-    assert "cannot read" in launch(1, bare_main, "--resume", tmp_path / "a", "--steps", 3)[0]
-    older = ("--resume", tmp_path / "a" / "step-00000001", "--steps", 1, "--out", tmp_path / "a")
-    assert "sample      Hi" in launch(1, bare_main, *older, "--prompt", "Hi")[0]
-    assert len(metrics(tmp_path / "a")) == 2
-
-
-@pytest.mark.parametrize("name", ["a.txt", "a.bin --vocab-size 300"])
+@pytest.mark.parametrize("name", ["a.txt", "a.bin --vocab-size 300", "a.bin --vocab-size 98"])
 def test_a_finished_run_exports_without_its_data(tmp_path, name):
     (file := tmp_path / name.split()[0]).write_bytes(b"a\0" * 99 if "bin" in name else b"a" * 99)
     launch(1, main, f"--steps 2 --data {tmp_path}/{name} --out {tmp_path}/a --export {tmp_path}/1")
@@ -365,7 +355,9 @@ def test_a_finished_run_exports_without_its_data(tmp_path, name):
     assert "cannot read" in launch(1, main, f"{argv} --steps 3")[0]
     out = launch(2, bare_main, argv, "--steps 2 --strategy ddp --sample-tokens 0")[0]
     assert "exported" in out and "validation" not in out and "warning" not in out, out
-    torch.testing.assert_close(*(torch.load(tmp_path / n) for n in "12"), rtol=0, atol=0)
+    first, second = (torch.load(tmp_path / n) for n in "12")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first._metadata == second._metadata
 
 
 def test_a_checkpoint_with_two_groups_says_why_flat_parameters_cannot_take_it(tmp_path):

@@ -9,6 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from helpers import POINTER
 
 import data
 from data import DataError, load_corpus
@@ -17,7 +18,7 @@ TEXT = "".join(f"línea {n}: 文字 and words\n" for n in range(60))
 
 
 def write(path, content):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     np.save(path, content) if isinstance(content, np.ndarray) else path.write_bytes(content)
     return path
 
@@ -105,11 +106,14 @@ def test_a_folder_may_have_more_token_files_than_can_be_open(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("b.txt", b"words", "is among token files"),
+        *(
+            (name, b"words", "is among token files, and may be data")
+            for name in ("b.txt", "b.json", "b.bin.gz", "a.npz", "b.pkl", "b.parquet")
+        ),
         ("b.npy", np.arange(90), "has the 64-bit token 89, outside"),
         ("b.bin", np.array([20240520, 1, 9, *[0] * 254], "<i4").tobytes(), "has 1,028 bytes"),
     ],
-    ids=range(3),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_among_token_files_is_named(tmp_path, name, content, cause):
     write(tmp_path / "a.npy", np.arange(50))
@@ -164,8 +168,12 @@ def test_a_folder_is_its_visible_files_in_order(tmp_path):
         ("a.txt", codecs.BOM_UTF8, "is empty"),
         ("a.txt", b"brief", "too short"),
         ("a.png", b"\x89PNG\r\n\x1a\n" + bytes(50), "not in the encoding UTF-8"),
-        ("a.json", json.dumps([{"text": TEXT}], indent=1).encode(), "starts an array"),
-        ("a.json.gz", gzip.compress(b' [{"instruction": "Hi"}]'), "starts an array"),
+        ("a.json", b'\n[{"text": "a"},\n{"text": "cut', "not a JSON array .*line 3"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "not a JSON array .Extra data"),
+        ("a.json", b'["a", "b"]', "is not a JSON object"),
+        ("a.json", b"[]", "is empty"),
+        ("a.json.gz", gzip.compress(b' [{"instruction": "Hi"}]'), "its keys are"),
+        *((name, POINTER, "Git LFS pointer") for name in ("a.txt", "a.jsonl.gz", "a.bin", "a.npy")),
         ("a.json", b'{"content": "a"}\n{"content": "b"}', "its keys are"),
         ("a.json", json.dumps({"data": [{"text": TEXT}]}).encode(), "its keys are"),
         ("a.JSON", json.dumps({"data": [{"text": TEXT}]}, indent=1).encode(), "line of its own"),
@@ -279,6 +287,15 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row, cause):
         load_corpus(write(tmp_path / "a.jsonl", f'{{"text": "ok"}}\n\n{row}\n'.encode()), 2)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_json_array_gives_the_text(tmp_path, indent, encoding):
+    texts = ["línea\n😀", "", "the end"]
+    array = json.dumps([{"text": text} for text in texts], indent=indent, ensure_ascii=False)
+    path = write(tmp_path / "a.json", f"\r\n {array}\n".encode(encoding))
+    assert everything(load_corpus(path, 2)).tobytes() == "\n".join(texts).encode()
+
+
 def test_a_folder_gives_each_regular_file_once(tmp_path):
     write(tmp_path / "a.txt", b"first")
     write(tmp_path / "b" / "c.cfg", b'{"not": "rows"}')
@@ -319,3 +336,106 @@ def test_tokens_beyond_the_first_scan_are_checked_when_drawn(tmp_path, monkeypat
     corpus = load_corpus(write(tmp_path / "a.npy", np.arange(100)), 8, vocab_size=50)
     with pytest.raises(DataError, match="outside a vocabulary of 50"):
         corpus.batch(1, 64, 0)
+
+
+def test_a_batch_follows_the_sequences_seen_whatever_their_batches_were():
+    corpus = load_corpus(None, 8)
+    expected = corpus.batch(1, 12, seed=0)["inputs"][5:]
+    assert torch.equal(corpus.batch_after(5, 7, seed=0)["inputs"], expected)
+
+
+# Which files go where
+
+ROLES = {
+    "training": ["a_train_01", "interval", "latest", "tests/valley", "évalué"],
+    "validation": ["Valid/a", "c4-validation.00000", "fineweb_val_000000", "myValSet", "val2"],
+    "unused": ["b/TEST/a", "val/test", "wiki.test"],
+}
+
+
+def kinds_in(tokens):
+    """Each file below repeats one token, and text has a newline between its files."""
+    return set(np.array(tokens).tolist()) - {ord("\n")}
+
+
+def filled(path, token):
+    return write(path, np.full(40, token) if path.suffix == ".npy" else bytes([token]) * 40)
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".npy"])
+def test_a_folders_held_out_files_are_never_trained_on(tmp_path, suffix):
+    folder = tmp_path / "test"  # only the names below the folder count
+    for token, names in zip(b"TVU", ROLES.values(), strict=True):
+        for name in names:
+            filled(folder / f"{name}{suffix}", token)
+    corpus = load_corpus(folder, 8, 256)
+    for role, names in ROLES.items():
+        assert getattr(corpus.sources, role) == [folder / f"{name}{suffix}" for name in names]
+    assert (kinds_in(corpus.train), kinds_in(corpus.validation)) == ({*b"T"}, {*b"V"})
+    assert len(corpus.train) == len(corpus.validation) >= 200  # so no 5% was taken too
+    assert kinds_in(load_corpus(folder, 8, 256, split_by_name=False).train) == {*b"TVU"}
+
+    # A named set takes the place of the folder's own, and is not trained on if it lies inside.
+    def kinds_with(validation):
+        corpus = load_corpus(folder, 8, 256, validation=validation)
+        return kinds_in(corpus.train), kinds_in(corpus.validation)
+
+    outside = filled(tmp_path / "elsewhere" / f"dev{suffix}", ord("D"))
+    assert kinds_with(outside) == kinds_with(outside.parent) == ({*b"T"}, {*b"D"})
+    assert kinds_with(filled(folder / f"dev{suffix}", ord("D"))) == ({*b"T"}, {*b"D"})
+
+
+def test_with_a_test_set_alone_the_end_of_the_rest_validates(tmp_path):
+    write(tmp_path / "a.txt", TEXT.encode())
+    write(tmp_path / "test.txt", b"\xff is never read")
+    assert everything(load_corpus(tmp_path, 8)).tobytes() == TEXT.encode()
+
+
+@pytest.mark.parametrize(
+    ("real", "link", "target"),
+    [
+        ("b/b.txt", "val.txt", "b/b.txt"),
+        ("b/b.txt", "val", "b"),
+        ("val/b.txt", "b.txt", "val/b.txt"),
+        ("val/b.txt", "b", "val"),
+    ],
+)
+def test_a_link_does_not_bring_a_held_out_file_back(tmp_path, real, link, target):
+    filled(tmp_path / "a.txt", ord("T"))
+    filled(tmp_path / real, ord("V"))
+    (tmp_path / link).symlink_to(target)
+    corpus = load_corpus(tmp_path, 8)
+    assert (corpus.train.tobytes(), corpus.validation.tobytes()) == (b"T" * 40, b"V" * 40)
+
+
+def test_a_split_that_cannot_work_says_why(tmp_path):
+    text, tokens = filled(tmp_path / "a" / "val.txt", 65), filled(tmp_path / "b.npy", 65)
+    (tmp_path / "empty").mkdir()
+    for path, validation, cause in [
+        (text.parent, None, "a has nothing to train on, as .*val.txt"),
+        (text, text, "nothing to train on"),
+        (text, tokens, "is text, so validate on text"),
+        (tokens, text, "is tokens, so validate on tokens"),
+        (text, tmp_path / "empty", "validation data .* is empty"),
+        (text, write(tmp_path / "short.txt", b"brief"), "validation data .*short.* too short"),
+        (text, tmp_path / "absent.txt", "cannot read .*absent.txt"),
+    ]:
+        with pytest.raises(DataError, match=cause):
+            load_corpus(path, 8, 256, validation=validation)
+    assert kinds_in(load_corpus(text, 8).train) == {65}  # a file that is named is trained on
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        ["input.txt", "meta.pkl", "prepare.py", "readme.md"],  # nanoGPT's
+        ["gpt2-merges.txt", "gpt2-vocab.json", "train.idx", "train.jsonl", "val.idx"],  # Megatron's
+    ],
+)
+def test_what_lies_beside_token_files_is_skipped(tmp_path, beside):
+    for name, token in [("train.bin", 1), ("val.bin", 2)]:
+        np.full(40, token, np.uint16).tofile(tmp_path / name)
+    files = [write(tmp_path / name, b"\xff") for name in beside]
+    corpus = load_corpus(tmp_path, 8, 65)
+    assert (corpus.train.tolist(), corpus.validation.tolist()) == ([1] * 40, [2] * 40)
+    assert corpus.sources.unused == files

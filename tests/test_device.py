@@ -1,11 +1,12 @@
 import dataclasses
+import re
 import time
 from collections import namedtuple
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch import CPU, launch, run_script
+from launch import CPU, launch, run, run_script
 
 import device
 
@@ -34,6 +35,30 @@ def test_a_group_needs_no_launcher_and_shuts_down():
         device.process_group(CPU, backend="nope"),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4"},
+        {"OMPI_COMM_WORLD_SIZE": "4"},
+        {"PMI_SIZE": "4", "RANK": "0"},
+        {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"},
+    ],
+)
+def test_one_of_several_processes_never_trains_alone(variables):
+    _, errors = run("python", "train.py", "--steps", 1, "--timeout", 5, env=variables, ok=False)
+    assert re.fullmatch(r"error: .*=4\), .* start them with torchrun, [\w ]*\n", errors), errors
+
+
+def test_a_batch_script_and_torchrun_under_srun_are_fine(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    with device.process_group(CPU):
+        assert dist.get_world_size() == 1
+    for name, value in {"SLURM_STEP_NUM_TASKS": "4", "RANK": "0", "WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with device.process_group(CPU, init_method=(tmp_path / "store").as_uri()):
+        assert dist.get_world_size() == 1
 
 
 def test_a_rank_that_fails_does_not_shut_its_group_down(tmp_path):

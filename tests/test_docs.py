@@ -60,7 +60,11 @@ def call(folder, module, argv):
     return out.getvalue()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=name_of)
+# test_use.py runs the commands of data.md, which need files and a tokenizer.
+WITH_COMMANDS = [page for page in PAGES if commands(page) and page.name != "data.md"]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=name_of)
 def test_the_commands_run(page, tmp_path):
     """Each runs on a tiny model. One that is slow, and has a test of its own, must still parse."""
     for program, *words in commands(page):

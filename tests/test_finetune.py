@@ -8,12 +8,14 @@ import sys
 import pytest
 import torch
 import transformers
+from helpers import POINTER, reseal
 from launch import ROOT, run_script
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 sys.path.append(str(ROOT / "scripts"))
 import chat
+import pretrained
 
 import checkpoint
 
@@ -80,7 +82,7 @@ def test_published_weights_train_on_chat_data_and_open_again(tmp_path, name):
     flags = ("--data", base / "chat.jsonl", "--steps", 2, "--lr", 0.01, "--check")
     out = finetune(base, tuned, *flags)
     ours, plain = map(float, re.findall(r"loss ([\d.]+)", out)[:2])
-    assert ours == pytest.approx(plain, rel=1e-5)
+    assert ours == pytest.approx(plain, rel=1e-5) and "the check passed" in out
     assert file.read_bytes() == published
 
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(f) for f in (base, tuned))
@@ -138,13 +140,147 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
         argv = ("--out", b, "--device", "cpu", "--resume", *steps)
         codes, out = run_script(2, ROOT / "scripts" / "finetune_hf.py", *argv)
         assert codes == [0, 0] and re.findall(r"step (\d)", out) == (list("456") if steps else [])
-    assert checkpoint.read_manifest(b / "step-00000006")["settings"]["save_every"] == 4
+    saved = tmp_path / "b-checkpoints" / "step-00000006"
+    assert checkpoint.read_manifest(saved)["settings"]["save_every"] == 4
     start, *ends = (load_file(folder / "model.safetensors") for folder in (base, a, b))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
     assert not torch.equal(start["model.norm.weight"].float(), ends[0]["model.norm.weight"])
 
-    shutil.rmtree(b / "step-00000006")  # what is left is a model, and must not be overwritten
+    assert not [path for path in b.iterdir() if path.is_dir() or path.name.startswith(".")]
+    shutil.rmtree(saved)  # what is left is a model, and must not be overwritten
     assert "is not empty" in finetune(base, b, *flags, ranks=1, ok=False)
+
+
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"step \d+  loss ([\d.]+)", printed)]
+
+
+def test_a_run_of_an_earlier_release_resumes(tmp_path):
+    base, out, text = publish(tmp_path / "base", "llama"), tmp_path / "a", tmp_path / "text"
+    text.mkdir()
+    for name in ("train.txt", "val.txt"):
+        (text / name).write_text(f"some words for {name} " * 9)
+    flags = ("--data", text, "--seq-len", 8, "--resume", "--steps")
+    unbroken = finetune(base, tmp_path / "unbroken", *flags, 3, ranks=1)
+    finetune(base, out, *flags, 2, ranks=1)
+    saved = (tmp_path / "a-checkpoints" / "step-00000002").rename(out / "step-00000002")
+    settings = checkpoint.read_manifest(saved)["settings"]
+    del settings["sequences_seen"], settings["validation_data"]
+    reseal(saved, settings=settings)
+    resumed = finetune(base, out, "--resume", "--steps", 3, ranks=1)
+    assert losses_in(resumed) == losses_in(unbroken)[2:] and "split otherwise" in resumed
+    assert not list(out.glob("step-*"))
+
+
+def test_a_resume_with_another_batch_size_keeps_its_place_and_can_be_checked(tmp_path):
+    base = publish(tmp_path / "base", "mixtral")  # it has no dropout
+    flags = ("--data", base / "chat.jsonl", "--lr", 0, "--resume", "--batch-size")
+    unbroken = finetune(base, tmp_path / "a", *flags, 1, "--steps", 5, ranks=1)
+    finetune(base, tmp_path / "b", *flags, 4, "--steps", 1, ranks=1)
+    resumed = finetune(base, tmp_path / "b", *flags, 1, "--steps", 2, "--lr", 0.1, ranks=1)
+    assert losses_in(resumed) == losses_in(unbroken)[4:]
+    assert "check passed" in finetune(base, tmp_path / "b", "--resume", "--steps", 3, "--check")
+
+
+def test_a_run_that_diverges_keeps_its_checkpoint_and_fails(tmp_path):
+    base, out = publish(tmp_path / "base", "llama"), tmp_path / "a"
+    finetune(base, out, "--steps", 2, "--seq-len", 8)
+    good = (out / "model.safetensors").read_bytes()
+    printed = finetune(base, out, "--resume", "--steps", 9, "--lr", 1e30, ok=False)
+    assert "non-finite since step" in printed and "can now open" not in printed
+    assert [path.name for path in tmp_path.glob("*/step-*")] == ["step-00000002"]
+    assert (out / "model.safetensors").read_bytes() == good
+
+
+def finetune_after(patch, tmp_path, *flags):
+    """Runs the script on two ranks, after some code that changes it."""
+    (tmp_path / "patched.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(ROOT / 'scripts')!r})\n"
+        f"import finetune_hf as script\n{patch}\nscript.main()\n"
+    )
+    base = publish(tmp_path / "base", "llama")
+    argv = ["--model", base, "--out", tmp_path / "a", "--device", "cpu", "--seq-len", 8, *flags]
+    return run_script(2, tmp_path / "patched.py", *argv)
+
+
+def test_a_check_that_fails_ends_the_run(tmp_path):
+    patch = "loss = script.summed_cross_entropy\n"
+    patch += "script.summed_cross_entropy = lambda *args, **more: 1.001 * loss(*args, **more)"
+    codes, printed = finetune_after(patch, tmp_path, "--check")
+    assert codes == [1, 1] and "error: the check failed" in printed, printed
+    assert not list(tmp_path.glob("a*/[!.]*"))
+
+
+def test_a_signal_saves_the_step_and_writes_no_model(tmp_path):
+    patch = "import signal\nscript.give_verdict = lambda *_: signal.raise_signal(signal.SIGTERM)"
+    codes, printed = finetune_after(patch, tmp_path, "--check")
+    assert codes == [0, 0], printed
+    assert list(tmp_path.glob("a*/[!.]*")) == [tmp_path / "a-checkpoints" / "step-00000001"]
+
+
+@pytest.mark.parametrize("kind", ["text", "folder", "chat"])
+def test_the_validation_loss_is_a_plain_models_over_the_whole_set(tmp_path, kind):
+    base, words = publish(tmp_path / "base", "llama"), tokenizer()
+    if kind == "chat":
+        rows = [talk("q" * (1 + i), "a" * (5 - i)) for i in range(5)]
+        held_out = tmp_path / "held-out.jsonl"
+        held_out.write_text("\n".join(json.dumps({"messages": row}) for row in rows))
+        flags = ("--data", base / "chat.jsonl", "--validation-data", held_out)
+        examples = [one for row in rows for one in chat.examples_of(row, words)]
+    else:
+        (folder := tmp_path / "text").mkdir()
+        (folder / "a.txt").write_text("some words " * 9)
+        held_out = folder / ("val.txt" if kind == "folder" else "dev.txt")
+        held_out.write_text("a text that does not fill its last window!!")
+        flags = ("--data", folder, "--seq-len", 8)
+        flags += ("--validation-data", held_out) if kind == "text" else ()
+        ids = torch.tensor(words.encode(held_out.read_text()))
+        examples = [(ids[at : at + 9],) * 2 for at in range(0, len(ids) - 1, 8)]
+
+    printed = finetune(base, tmp_path / "a", *flags, "--steps", 2, "--lr", 0.01)
+    before, after = map(float, re.findall(r"validation  loss ([\d.]+)", printed))
+    model = transformers.AutoModelForCausalLM.from_pretrained(base).float()
+    counts = [int((labels[1:] >= 0).sum()) for _, labels in examples]
+    means = [model(tokens[None], labels=labels[None]).loss.item() for tokens, labels in examples]
+    expected = sum(mean * count for mean, count in zip(means, counts, strict=True)) / sum(counts)
+    assert before == pytest.approx(expected, rel=1e-5) and after != before
+
+
+@pytest.mark.parametrize("form", ["model.safetensors", "pytorch_model.bin"])
+def test_weights_that_transformers_ignores_are_carried_over(tmp_path, form):
+    config = transformers.Qwen3NextConfig(
+        **LLAMA | {"head_dim": 8, "layer_types": ["full_attention"], "num_experts": 4},
+        num_experts_per_tok=2,
+        moe_intermediate_size=8,
+        shared_expert_intermediate_size=8,
+    )
+    base, tuned = tmp_path / "base", tmp_path / "tuned"
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
+    tokenizer().save_pretrained(base)
+    before = {key: one.clone() for key, one in load_file(base / "model.safetensors").items()}
+    for key in ("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight"):
+        before[key] = torch.randn(8, 16)
+    (base / "model.safetensors").unlink()
+    (torch.save if form.endswith(".bin") else save_file)(before, base / form)
+
+    assert "carried over 2" in finetune(base, tuned, "--steps", 1, "--seq-len", 32, "--lr", 0.01)
+    after = load_file(tuned / "model.safetensors")
+    assert before.keys() == after.keys()
+    assert {key for key in before if before[key].equal(after[key])} == {*list(before)[-2:]}
+
+
+def test_carried_weights_join_the_index_and_may_hide_no_tuned_weight(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS["gpt2"])
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    pretrained._add_weights(tmp_path, {"mtp.weight": torch.ones(2)})
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert load_file(tmp_path / index["mtp.weight"])["mtp.weight"].tolist() == [1, 1]
+    pretrained._check_opens_as(model, tmp_path)
+
+    pretrained._add_weights(tmp_path, {"h.0.attn.c_attn.bias": torch.ones(48)})
+    with pytest.raises(ValueError, match=r"c_attn\.bias can't be written back"):
+        pretrained._check_opens_as(model, tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def learnt(messages, template=TEMPLATE, tools=None):
@@ -233,10 +369,15 @@ def test_tools_are_in_the_prompt_and_their_calls_are_learnt(tools, arguments, pr
     assert learnt(calling(arguments), template, tools) == ["_" * len("f<u>a.<a>") + '{"x": 1}.']
 
 
-def test_a_quantized_model_and_a_json_array_are_refused(tmp_path):
+def test_conversations_may_be_a_json_array(tmp_path):
+    (array := tmp_path / "chat.json").write_text(json.dumps([{"messages": talk("a", "b")}] * 9))
+    assert chat.is_chat(array) and len(chat.read(array, tokenizer(), None, print)) == 9
+
+
+def test_an_lfs_pointer_and_a_quantized_model_are_refused(tmp_path):
     base = publish(tmp_path / "base", "llama")
-    (array := tmp_path / "chat.json").write_text(json.dumps([{"messages": talk("a", "b")}] * 99))
-    assert "starts an array" in finetune(base, tmp_path / "a", "--data", array, ranks=1, ok=False)
+    (base / "model.safetensors").write_bytes(POINTER)
+    assert "safetensors is a Git LFS pointer" in finetune(base, tmp_path / "a", ranks=1, ok=False)
     config = json.loads((base / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8"}
     (base / "config.json").write_text(json.dumps(config))
@@ -245,7 +386,7 @@ def test_a_quantized_model_and_a_json_array_are_refused(tmp_path):
 
 def test_an_epoch_has_each_example_once():
     examples = [(torch.full((2 + i,), i), torch.full((2 + i,), i)) for i in range(6)]
-    firsts = [chat.batch(examples, step, 4)["inputs"][:, 0].tolist() for step in (1, 2, 3)]
+    firsts = [chat.batch_after(examples, seen, 4)["inputs"][:, 0].tolist() for seen in (0, 4, 8)]
     seen = [row for rows in firsts for row in rows]
     assert sorted(seen[:6]) == sorted(seen[6:]) == list(range(6)) and seen[:6] != seen[6:]
 

@@ -408,10 +408,15 @@ def workers_of(process):
     return sorted(int(pid) for file in children for pid in file.read_text().split())
 
 
-def test_ctrl_c_to_torchrun_saves_the_step_and_stops(tmp_path):
-    process = start(*TWO_RANKS, *TINY.split(), "--steps", 10**6, "--out", tmp_path)
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_torchrun_saves_the_step_and_stops(tmp_path, kind):
+    command = [*TWO_RANKS]
+    if kind == signal.SIGUSR1:  # with the flag that the docs give
+        page = (ROOT / "docs" / "checkpoints.md").read_text()
+        command[1:1] = re.search(r"--signals-to-handle [\w,]+", page)[0].split()
+    process = start(*command, *TINY.split(), "--steps", 10**6, "--out", tmp_path)
     wait_for_steps(tmp_path, 3, process)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(kind)
     out, _ = finish(process, ok=False)  # torchrun reports a failure all the same
     last = metrics(tmp_path)[-1]["step"]
     assert f"after step {last}" in out
