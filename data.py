@@ -149,16 +149,14 @@ def load_corpus(
     window = seq_len + 1  # the inputs, and one more token for the last label
     if sources.validation:
         label = f"the validation data ({validation or sources.validation[0]})"
-        held_out, held_out_fingerprint = read_files(
-            label, sources.validation, vocab_size, end_of_row
-        )
+        held_out, its_fingerprint = read_files(label, sources.validation, vocab_size, end_of_row)
         _check_length(name, tokens, window, seq_len)
         _check_length(label, held_out, window, seq_len)
     else:
         _check_length(name, tokens, 2 * window, seq_len)  # one to train on, one to validate on
         split = len(tokens) - max(window, int(len(tokens) * VALIDATION_SHARE))
         split -= (split - 1) % seq_len  # so that the last window ends there
-        tokens, held_out, held_out_fingerprint = tokens[:split], tokens[split:], None
+        tokens, held_out, its_fingerprint = tokens[:split], tokens[split:], None
     return Corpus(
         name,
         tokens,
@@ -168,7 +166,7 @@ def load_corpus(
         is_text,
         fingerprint,
         files=len(sources.training) or 1,  # the built-in text counts as one
-        validation_fingerprint=held_out_fingerprint,
+        validation_fingerprint=its_fingerprint,
         sources=sources,
     )
 
@@ -274,18 +272,23 @@ def _find_sources(
     held_out = by_role["validation"] + by_role["unused"]
     if path is not None and held_out and not by_role["training"]:
         raise DataError(
-            f"{path} has nothing to train on, as {held_out[0]} and any other files in it are held "
-            "out for validation or testing, so name a training file, or rename one"
+            f"{path} has nothing to train on once the validation and test files, such as "
+            f"{held_out[0]}, are held out, so name a training file, or rename one"
         )
     return Sources(**by_role)
 
 
 def _list_files(root: Path, split_by_name: bool, skipped: set[Any]) -> list[tuple[Path, str]]:
-    """The regular files under `root`, with their roles, in the same order on every machine."""
+    """The regular files under `root`, in the same order on every machine.
+
+    Each comes with its role, which is "training", "validation" or "unused".
+    """
     if not root.is_dir():
         return [(root, "training")]
     roles: dict[Path, str] = {}
-    visited = set()  # of folders, since a link may lead back to one
+    # A link may lead back to a folder that we have visited. We enter the folder again only if the
+    # link's name gives it another role, as a link named "val" does.
+    visited = set()
 
     def visit(path: Path) -> None:
         role = _role_by_name(path.relative_to(root)) if split_by_name else "training"

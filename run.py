@@ -262,7 +262,8 @@ class Saver:
 
         before = self.settings | loaded.settings
         if loaded.step < config.steps:
-            if self.settings["sequences_in_epoch"] < 1:  # the last checkpoint was passed over
+            # A finished run may lack its data, and then find that its last checkpoint is damaged.
+            if self.settings["sequences_in_epoch"] < 1:
                 raise Refusal(f"{path} has steps left, and its data is not at hand, so give --data")
             self.optimizer.param_groups[0]["weight_decay"] = config.weight_decay  # the matrices'
             self._say_what_has_changed(before, loaded.step)
@@ -338,9 +339,9 @@ def was_trained_on_text(settings: Mapping[str, Any]) -> bool:
 
 
 def find_latest(folder: str | Path) -> Path | None:
-    """A run's newest undamaged checkpoint. A Git LFS pointer is no damage, so we say what it is."""
-    for newest in checkpoint.list_checkpoints(folder)[:1]:
-        check_no_lfs_pointer_in(newest)
+    """A run's newest undamaged checkpoint."""
+    if found := checkpoint.list_checkpoints(folder):
+        check_no_lfs_pointer_in(found[0])  # or it would be taken for damage, and passed over
     return checkpoint.find_latest(folder, report=say)
 
 
@@ -408,7 +409,7 @@ def _with_saved_flags(given: dict[str, Any], manifest: dict[str, Any]) -> dict[s
 def _read_data_to_resume(
     config: flags.Config, given: dict[str, Any], manifest: dict[str, Any]
 ) -> tuple[flags.Config, data.Corpus, str | None]:
-    """Rule 3. Returns the settings, the data, and perhaps a warning."""
+    """Reads the data under rule 3 above. Returns the settings, the data and any warning."""
     saved = manifest["settings"]
     try:
         if "data" not in given:
@@ -427,7 +428,9 @@ def _read_data_to_resume(
         asks_for_data = any(given.get(name) for name in ["data", *VALIDATING])
         if config.steps != manifest["step"] or asks_for_data:
             raise
-    # The run has no step left, so it needs the data only to validate. It can still export.
+
+    # The data is not at hand. But the run has no step left, so it would only have validated on it.
+    # We turn validation off and give it an empty corpus, with which it can still export.
     shape, nothing = config.shape, np.empty(0, np.uint8)
     is_text = was_trained_on_text(asdict(shape) | saved)
     corpus = data.Corpus("no data", nothing, nothing, shape.seq_len, shape.vocab_size, is_text, "")

@@ -6,6 +6,8 @@ No rank holds the whole model while it trains. `from_pretrained` memory-maps the
 rank copies its own rows into a model that was sharded on the meta device. (Weights that it has to
 convert, such as Mixtral's, do fill each rank's RAM for a while.) At the end, rank 0 gathers them,
 and writes the same kind of model in the same dtype. There is no balance loss for experts.
+
+chat.py turns conversations into batches, and pretrained.py reads and writes the model's files.
 """
 
 import argparse
@@ -105,16 +107,14 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
             if is_checked:
                 give_verdict(result.loss, expected, TOLERANCES[args.dtype])
 
-            is_finite, stopping = (
-                divergence.check(step, result.loss, result.skipped),
-                vote_to_stop(),
-            )
+            is_finite = divergence.check(step, result.loss, result.skipped)
+            stopping = vote_to_stop()
             is_due = step % args.save_every == 0 or step == args.steps
             if is_finite and (is_due or stopping):
                 settings = {name: vars(args)[name] for name in SAVED} | {"sequences_seen": seen}
                 extra = dataclasses.asdict(scale) if scale else None
                 path = checkpoint.save(
-                    args.checkpoints, step, model, optimizer, 1, settings=settings, extra=extra
+                    args.checkpoints, step, model, optimizer, keep=1, settings=settings, extra=extra
                 )
                 say(f"saved {path}")
             if stopping:
@@ -286,10 +286,9 @@ def resume_data(args: argparse.Namespace, loaded: checkpoint.Loaded, dataset: Da
         return run.sequences_seen(loaded.step, before | {"seq_len": 1}, seq_len=1)
 
     sources, seq_len = dataset.corpus.sources, dataset.corpus.seq_len
-    is_from_earlier_release = "sequences_seen" not in loaded.settings
-    if is_from_earlier_release and (
-        sources.unused or (sources.validation and not args.validation_data)
-    ):
+    is_from_earlier_release = "sequences_seen" not in loaded.settings  # it held no file out
+    is_held_out_by_name = sources.unused or (sources.validation and not args.validation_data)
+    if is_from_earlier_release and is_held_out_by_name:
         say(f"warning: {args.data} {run.SPLIT_OTHERWISE}")
     before["seq_len"] = before["seq_len"] or TEXT_SEQ_LEN
     if before["seq_len"] != seq_len:
@@ -325,9 +324,8 @@ def parse() -> argparse.Namespace:
     if checkpoints.resolve().is_relative_to(out):
         parser.error("--checkpoints must be outside --out")
     if args.resume and (manifest := run.newest_manifest(checkpoints) or run.newest_manifest(out)):
-        parser.set_defaults(
-            **{key: one for key, one in manifest["settings"].items() if key in SAVED}
-        )
+        saved = manifest["settings"]
+        parser.set_defaults(**{name: saved[name] for name in SAVED if name in saved})
         args = parser.parse_args()
     args.checkpoints = checkpoints
 

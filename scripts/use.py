@@ -32,7 +32,7 @@ import run
 from model import ROPE_THETA, ModelConfig, Transformer
 from model_parallel import summed_cross_entropy
 
-TOKENS_IN_A_BATCH = 4096  # for `score`
+TOKENS_IN_A_BATCH = 1024  # for `score`
 
 
 @dataclass

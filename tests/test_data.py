@@ -412,7 +412,7 @@ def test_a_split_that_cannot_work_says_why(tmp_path):
     text, tokens = filled(tmp_path / "a" / "val.txt", 65), filled(tmp_path / "b.npy", 65)
     (tmp_path / "empty").mkdir()
     for path, validation, cause in [
-        (text.parent, None, "a has nothing to train on, as .*val.txt"),
+        (text.parent, None, "a has nothing to train on .*val.txt"),
         (text, text, "nothing to train on"),
         (text, tokens, "is text, so validate on text"),
         (tokens, text, "is tokens, so validate on tokens"),

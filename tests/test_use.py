@@ -171,7 +171,13 @@ def test_the_docs_go_from_a_text_to_a_hugging_face_sample(tmp_path, monkeypatch,
         elif words[1] == "scripts/use.py":
             printed[words[2]] = use(*words[2:], cwd=tmp_path)
         else:
-            runpy.run_path(words[1])
-    assert "bits per byte" in printed["score"]
-    ours, theirs = printed["prompt"], capsys.readouterr().out
-    assert "café is open" in theirs and ours.startswith(theirs.rstrip()), (ours, theirs)
+            script = runpy.run_path(words[1])
+    assert "bits per byte" in printed["score"] and printed["prompt"].startswith("The")
+    assert capsys.readouterr().out.startswith("The")
+
+    # With no random draws, use.py and transformers must say the same.
+    tokens = script["model"].generate(**script["prompt"], max_new_tokens=40)
+    theirs = script["tokenizer"].decode(tokens[0])
+    greedy = ("--tokenizer", "book-model", "--temperature", 0, "--tokens", 40)
+    assert use("prompt", "runs/book", "The", *greedy, cwd=tmp_path) == f"{theirs}\n"
+    assert theirs.startswith("The café is open.")
