@@ -137,14 +137,14 @@ def waits_in_a_step(layout):
     job = job_in_fp32(f"{BASE} --steps 9 --clip 1 --eval-batches 0 {layout}")
     corpus = data.Corpus("", *[torch.arange(60).numpy()] * 2, 8, 67, False, "")
 
-    def batch(self, step, *args, real=data.Corpus.batch):
-        if step == 4:
+    def batch_after(self, seen, size, seed, real=data.Corpus.batch_after):
+        if seen == 3 * size:
             raise KeyboardInterrupt
         standin.WAITS.clear()
-        return real(self, step, *args)
+        return real(self, seen, size, seed)
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
-        patch.setattr(data.Corpus, "batch", batch)
+        patch.setattr(data.Corpus, "batch_after", batch_after)
         with pytest.raises(KeyboardInterrupt):
             train.train(job, corpus)
     return standin.WAITS.copy()

@@ -47,6 +47,7 @@ def parse_only(script, argv):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed):
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+        patch.setattr(flags.Parser, "parse_args", parse_and_stop)
         patch.setattr(sys, "argv", [script, *argv])
         patch.syspath_prepend((ROOT / script).parent)
         runpy.run_path(str(ROOT / script), run_name="__main__")
@@ -116,7 +117,7 @@ def test_what_a_page_names_exists(page):
         assert (page.parent / link).exists(), link
     for name in re.findall(r"(?<!homework/)\b(?:scripts/|lessons/|tests/)?\w+\.py\b", text):
         is_on_the_page = f"```python\n# {name}\n" in text
-        folders = (ROOT, ROOT / "lessons", page.parent)
+        folders = (ROOT, ROOT / "lessons", ROOT / "scripts", page.parent)
         assert is_on_the_page or any((folder / name).exists() for folder in folders), name
 
 
