@@ -72,7 +72,7 @@ def flops_per_token(shape: Shape) -> int:
     none. Attention's two matmuls count as if each token saw the whole sequence, which is the
     convention, though a causal kernel skips about half of that. Recomputed work doesn't count.
     """
-    block = 6 * shape.block_matrices + 12 * shape.dim * shape.seq_len
+    block = 6 * shape.block_matrices + 12 * shape.query_dim * shape.seq_len
     return shape.layers * block + 6 * shape.vocab_size * shape.dim
 
 
@@ -102,19 +102,24 @@ class Shape:
     seq_len: int
     tie_embeddings: bool = False
     experts: int = 0
+    head_dim: int = 0  # the width of a head; 0 is the usual dim / heads
 
     def __post_init__(self) -> None:
         if self.experts:
             raise ValueError("there is no estimate for a model with experts, only for dense ones")
-        _check_positive(self, but=("tie_embeddings", "experts"))
+        _check_positive(self, but=("tie_embeddings", "experts", "head_dim"))
+
+    @property
+    def query_dim(self) -> int:  # the width of all the query heads together
+        return self.heads * self.head_dim if self.head_dim else self.dim
 
     @property
     def kv_dim(self) -> int:
-        return self.dim * self.kv_heads // self.heads
+        return self.query_dim * self.kv_heads // self.heads
 
     @property
     def block_matrices(self) -> int:  # query and out, key and value, and the MLP
-        return self.dim * (2 * self.dim + 2 * self.kv_dim + 3 * self.hidden)
+        return self.dim * (2 * self.query_dim + 2 * self.kv_dim + 3 * self.hidden)
 
 
 @dataclass(frozen=True)
@@ -397,9 +402,10 @@ def _activations(shape: Shape, layout: Layout, recompute: str) -> float:
     if recompute == "full":
         return _stream(shape, layout)
     if recompute == "selective":  # query, attention, key, value, gate and up; then out and down
-        split = 2 * dim + 2 * shape.kv_dim + 2 * shape.hidden
+        split = 2 * shape.query_dim + 2 * shape.kv_dim + 2 * shape.hidden
         return _stream(shape, layout) + width * (split / tp + 2 * dim)
-    attention = 5 * dim  # queries, keys and values for each query head, the result, and its reshape
+    # Queries, keys and values for each query head, the result, and its reshape
+    attention = 5 * shape.query_dim
     mlp = 4 * shape.hidden  # gate, its SiLU, up, and their product
     return 2 * _norm(shape, layout) + width * (attention + mlp) / tp
 
@@ -456,6 +462,8 @@ def _peak_memory(shape: Shape, layout: Layout) -> dict[str, float]:
         at_end | {"buffers": 2 * table + 4 * root},
     ]
     peak = max(moments, key=lambda parts: sum(parts.values()))
+    # Each block also has its rotary table, of one fp32 number for each position and head channel.
+    peak["buffers"] += shape.layers * 4 * shape.seq_len * shape.query_dim / shape.heads
     return peak | {"total": sum(peak.values())}
 
 

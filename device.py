@@ -117,7 +117,10 @@ def process_group(
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     store = _open_store(init_method, me, size, timeout)  # where the ranks find one another
     limit = timedelta(seconds=timeout)
-    dist.init_process_group(backend, store=store, rank=me, world_size=size, timeout=limit)
+    device_id = _device_to_bind(device, backend)
+    dist.init_process_group(
+        backend, store=store, rank=me, world_size=size, timeout=limit, device_id=device_id
+    )
 
     # No `finally`: the other ranks may be waiting in a collective, and a shutdown would wait for
     # them. A rank that fails must just exit, and torchrun then ends the rest.
@@ -237,7 +240,8 @@ def _scale_then_sum(collective: Callable[..., Any], argument: str) -> Callable[.
             return collective(*args, **kwargs)
         if dist.get_rank(call.arguments.get("group")) < 0:  # a rank outside the group does nothing
             return collective(*args, **kwargs)
-        _, factor = op.__getstate__()  # torch has no public way to read the factor
+        # torch 2.13 gives the factor a name. In 2.11, it shows only in the op's pickled state.
+        factor = op.factor if hasattr(op, "factor") else op.__getstate__()[1]
         if isinstance(factor, Tensor):
             factor = factor.reshape(())
         # Scale first, as the real op does. Scaling afterwards would let an fp16 sum overflow, and
@@ -374,6 +378,9 @@ def to_device(
     """Moves the tensors in any nest of mappings, sequences and dataclasses, and keeps the rest.
 
     Floating-point tensors are cast to `dtype`, except under the keys or fields in `keep_dtype`.
+
+    With `non_blocking`, the host queues the copies and goes on. A device can read by itself only
+    from pinned memory, which the operating system never moves, so we first copy the batch there.
     """
 
     def move(item: Any, key: Any = None) -> Any:
@@ -382,6 +389,8 @@ def to_device(
 
     if isinstance(batch, Tensor):
         cast = dtype if batch.is_floating_point() else None
+        if non_blocking and torch.device(device).type in ("cuda", "npu"):
+            batch = _pinned(batch)
         return batch.to(device=device, dtype=cast, non_blocking=non_blocking)
     if isinstance(batch, Mapping):
         return {key: move(item, key) for key, item in batch.items()}
@@ -394,6 +403,13 @@ def to_device(
         for field in fields(batch):
             object.__setattr__(batch, field.name, move(getattr(batch, field.name), field.name))
     return batch
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_pinned():
+        return tensor
+    # `tensor.pin_memory()` would fail on a tensor that `expand` made.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 @contextmanager
@@ -501,6 +517,14 @@ def _check_launcher() -> None:
                 f"{meaning} ({variable}={os.environ[variable]}), which can't find one another "
                 f"without {missing}, so start them with torchrun, once on each machine"
             )
+
+
+def _device_to_bind(device: torch.device, backend: str) -> torch.device | None:
+    """From torch 2.15, NCCL takes GPU number LOCAL_RANK, and not the current one, unless told."""
+    # An older torch needs no telling, and if it is told, it makes its groups in another way.
+    if device.type != "cuda" or "nccl" not in backend or torch.__version__ < "2.15.0.dev0":
+        return None
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def _check_connection(backend: str, init_method: str | None) -> None:

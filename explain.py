@@ -22,8 +22,9 @@ import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -32,7 +33,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
     import accumulate, cost, data, device, flags, measure, parallel, run, train
@@ -72,10 +75,13 @@ def compare(where: torch.device) -> Report:
     ranks = device.world_size()
     base = flags.Config(dim=256, layers=2, seq_len=32, dtype="float32", clip=0, micro_batch_size=1)
     rows = {}
+    meshes: dict[tuple[int, ...], parallel.Meshes] = {}  # rows share them, as groups take memory
     for name, changes in layouts(ranks).items():
         config = replace(base, **changes)
         config = replace(config, batch_size=MICRO_BATCHES * ranks // config.tp)
-        rows[name] = measure_layout(train.build_job(config, where))
+        degrees = (config.replicas, config.tp, config.ep, config.experts)
+        job = train.build_job(config, where, meshes=meshes.get(degrees))
+        meshes[degrees], rows[name] = job.meshes, measure_layout(job)
     recompute = {}
     if device.is_main():  # recompute sends nothing, so one rank can measure it
         recompute = {mode: measure_recompute(mode) for mode in flags.RECOMPUTE}
@@ -354,17 +360,31 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
     if config.micro_batches(ranks)[0] > MAX_DRY_RUN_MICRO_BATCHES:
         most = f"{MAX_DRY_RUN_MICRO_BATCHES:,} micro-batches"
         raise ValueError(f"a dry run takes at most {most}, so lower --batch-size")
+    config = replace(config, dtype=config.dtype or "bfloat16")  # as train.py chooses on a GPU
+    # A large model takes minutes. We count each block's forward and backward, in each micro-batch
+    # of the step, and in one more that comes first to warm up.
+    passes = 2 * config.layers * (1 + config.micro_batches(ranks)[0])
+    progress = tqdm(desc="dry run", total=passes, unit="pass", leave=False, mininterval=1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         # Fake tensors have a grouped matmul only in bf16, as a GPU does.
         forward = Experts.forward if config.dtype == "bfloat16" else Experts.one_by_one
-        with patch.object(Experts, "forward", forward):
-            return step_on_fake_tensors(config)
+        with patch.object(Experts, "forward", forward), norms_as_on_a_gpu(), progress:
+            report = step_on_fake_tensors(config, progress)
     finally:
         dist.destroy_process_group()
+    return report | beside_the_estimate(config, ranks, report["peak"]["total"])
 
 
-def step_on_fake_tensors(config: flags.Config) -> Report:
+def norms_as_on_a_gpu() -> AbstractContextManager:
+    """A CPU's RMSNorm keeps two fp32 tensors for backward, and a GPU's keeps only its input.
+
+    Under recompute, any function keeps only its input. So we put each norm under recompute.
+    """
+    return patch.object(F, "rms_norm", partial(checkpoint, F.rms_norm, use_reentrant=False))
+
+
+def step_on_fake_tensors(config: flags.Config, progress: tqdm) -> Report:
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # no public names
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
@@ -373,6 +393,16 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:
         choices //= config.tp
+
+    def count_passes(_block: nn.Module, _inputs: Any, outputs: tuple[Tensor, ...]) -> None:
+        progress.update()
+        outputs[0].register_hook(count_backward)
+
+    def count_backward(_gradient: Tensor) -> None:
+        progress.update()
+
+    for block in parallel.find_blocks(job.model, Block):
+        block.register_forward_hook(count_passes)
 
     def even_split(counts: Tensor) -> list[int]:
         return [(choices + index) // len(counts) for index in range(len(counts))]
@@ -410,6 +440,28 @@ def step_on_fake_tensors(config: flags.Config) -> Report:
     }
 
 
+def beside_the_estimate(config: flags.Config, ranks: int, peak: float) -> Report:
+    """The peak that `time` gives for the same flags and, if it is over 10% off, the reason."""
+    if config.experts:
+        return {"estimate": None, "note": "`explain.py time` has no estimate for experts."}
+    shape, layout = shape_and_layout(config, ranks)
+    estimate = cost.estimate(shape, layout, cost.CLUSTERS["h100"]).memory["total"]
+    note = (
+        f"`explain.py time` estimates {readable(estimate)}, or {estimate / peak:.0%} of this peak."
+    )
+    if abs(estimate / peak - 1) > 0.1:
+        left_out = ["the tensors that live only within one block's forward or backward"]
+        if config.forward_prefetch or config.backward_prefetch > 1:
+            left_out.append("the weights that prefetch all-gathers early")
+        if config.dropout:
+            left_out.append("dropout's masks")
+        note += (
+            f" Its formula has only a rough term, or none, for {', and for '.join(left_out)}."
+            " The dry run follows every tensor, so go by the dry run."
+        )
+    return {"estimate": estimate, "note": note}
+
+
 def show_dry_run(report: Report) -> str:
     rounds, size, length = report["micro_batches"]
     parts = [
@@ -418,9 +470,10 @@ def show_dry_run(report: Report) -> str:
     ]
     for title, key in (("memory at its peak", "peak"), ("ideally sent in a step", "sent")):
         parts.append(table([title, ""], [[name, readable(n)] for name, n in report[key].items()]))
+    parts.append(textwrap.fill(report["note"], 100))
     parts.append(
         "Left out: the allocator's slack, the backend's buffers, kernel workspaces, uneven\n"
-        "routing and time. Operators are the CPU's, and a GPU's may save different tensors."
+        "routing and time. Operators are the CPU's, but the norms keep what a GPU's do."
     )
     return "\n\n".join(parts)
 
@@ -429,18 +482,18 @@ def show_dry_run(report: Report) -> str:
 
 ACCURACY = (
     "This is an estimate. On 209 published FSDP runs that it was not fitted to, its median error "
-    "was 9%. Those runs were MosaicML's, not ours: train.py fuses few kernels, and took 1.2 "
-    "times its estimate on one H100. The memory is model.py's, and a fused trainer needs less."
+    "was 9%, as scripts/score_cost.py shows. Those runs were MosaicML's, not ours: train.py fuses "
+    "few kernels, and took 1.2 times its estimate on one H100. The memory is model.py's, and a "
+    "fused trainer needs less."
 )
 ZERO_STAGES = {"single": 0, "ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp2": 3}
 USABLE = 0.9  # of a device's memory. The rest is for the allocator's slack and NCCL's buffers.
 
 
-def estimate_for(
-    config: flags.Config, ranks: int, cluster: cost.Cluster, tokens: float | None
-) -> Report:
+def estimate_for(config: flags.Config, args: argparse.Namespace, cluster: cost.Cluster) -> Report:
     """cost.py's estimate for train.py's flags, with the useful computation told from the rest."""
-    shape, layout = shape_and_layout(config, ranks)
+    ranks, tokens = args.ranks, args.tokens
+    shape, layout = shape_and_layout(config, ranks, args.head_dim)
     estimate = cost.estimate(shape, layout, cluster)
     once = cost.estimate(shape, replace(layout, recompute="none"), cluster).computation
     useful = once * config.batch_size * config.tp / ranks / layout.sequences
@@ -463,11 +516,13 @@ def estimate_for(
     }
 
 
-def shape_and_layout(config: flags.Config, ranks: int) -> tuple[cost.Shape, cost.Layout]:
+def shape_and_layout(
+    config: flags.Config, ranks: int, head_dim: int = 0
+) -> tuple[cost.Shape, cost.Layout]:
     if config.strategy == "fsdp1" or config.compile or config.offload:
         raise ValueError("there is no estimate for --strategy fsdp1, --compile or --offload")
     flags.check_layout(config, ranks, "cuda")
-    return cost_shape(config.shape), cost_layout(config, ranks)
+    return cost_shape(config.shape, head_dim), cost_layout(config, ranks)
 
 
 def cost_layout(config: flags.Config, ranks: int) -> cost.Layout:
@@ -510,9 +565,11 @@ def read_cluster(name: str) -> cost.Cluster:
 
 def context(configs: list[flags.Config], args: argparse.Namespace, cluster: cost.Cluster) -> Report:
     """What these estimates are of, and how far to trust them."""
-    shape, per_node = cost_shape(configs[0].shape), cluster.ranks_per_node
+    shape, per_node = cost_shape(configs[0].shape, args.head_dim), cluster.ranks_per_node
     block, root = cost.block_and_root(shape, cost.Layout(ranks=1, batch_size=1))
     notes = [ACCURACY]
+    if args.head_dim:
+        notes.append("train.py can't build this model, as it has no --head-dim.")
     if args.ranks > per_node and any(per_node % config.tp for config in configs):
         notes.append("It is weak where tp spans nodes: such runs have taken 4 times as long.")
     if args.ranks > 512:
@@ -562,14 +619,14 @@ def choose(config: flags.Config, given: Report, args: argparse.Namespace) -> Rep
     cluster = read_cluster(args.cluster)
     if args.ranks > MAX_DRY_RUN_RANKS:
         raise ValueError(f"choose takes at most {MAX_DRY_RUN_RANKS:,} --ranks")
-    shape_and_layout(config, args.ranks)  # refuses what no choice of ours could mend
+    shape_and_layout(config, args.ranks, args.head_dim)  # refuses what no choice of ours could mend
 
     def search(kept: Report) -> dict[flags.Config, Report]:
         found = {}
         for choice in candidates(config, args.ranks):
             with suppress(ValueError):  # train.py would refuse it
                 if (one := replace(config, **choice | kept)) not in found:
-                    found[one] = estimate_for(one, args.ranks, cluster, args.tokens)
+                    found[one] = estimate_for(one, args, cluster)
         return found
 
     kept = {name: given[name] for name in LAYOUT_FLAGS if name in given}
@@ -582,6 +639,8 @@ def choose(config: flags.Config, given: Report, args: argparse.Namespace) -> Rep
     for one in fitting:
         kinds.setdefault((one.strategy, one.tp, one.replicas > 1), one)
     best = sorted(kinds.values(), key=lambda one: found[one]["seconds"])[:5]
+    if args.head_dim:
+        given = given | {"head_dim": args.head_dim}
     for one in best:
         found[one] |= {"layout": spell(layout_of(one)), "flags": spell(layout_of(one) | given)}
     counts = {"tried": len(found), "fitting": len(fitting)}
@@ -700,6 +759,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if name in ("time", "choose"):
             known = f"{', '.join(cost.CLUSTERS)}, or a JSON file of cost.Cluster's fields"
             command.add_argument("--cluster", default="h100", help=f"{known} (default: h100)")
+            command.add_argument(
+                "--head-dim", type=int, default=0, help="width of a head (default: dim / heads)"
+            )
             command.add_argument("--tokens", type=positive, help="to train on, such as 1e12")
         if name in ("dry-run", "time", "choose"):
             command.add_argument("--config", metavar="FILE", help="a Hugging Face config.json")
@@ -721,6 +783,26 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
+def with_model_config(args: argparse.Namespace, given: Report) -> Report:
+    """Adds the model's flags from --config. Its `head_dim` goes to `args`, as train.py has none."""
+    # The defaults are the toy's 16 x 64 tokens, for which any answer would be absurd.
+    if "resume" not in given and not {"batch_size", "seq_len"} <= given.keys():
+        raise ValueError(
+            "a config.json doesn't say how large a step is, so give --batch-size and --seq-len"
+        )
+    seq_len, is_dry_run = given.get("seq_len", flags.Config.seq_len), args.command == "dry-run"
+    model = flags.read_model_config(args.config, seq_len, allow_experts=is_dry_run)
+    head_dim = model.pop("head_dim", 0)
+    if head_dim and is_dry_run:
+        raise ValueError(
+            f"{args.config} has head_dim {head_dim}, and a dry run builds model.py, whose heads "
+            "are dim / heads wide, so ask `explain.py time` for the memory"
+        )
+    if not is_dry_run:
+        args.head_dim = args.head_dim or head_dim
+    return model | given
+
+
 def answer(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
     """The command's report, and the function that turns it into text."""
     if args.command == "plan":
@@ -729,8 +811,7 @@ def answer(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
         return report, lambda _: show_plan(args.params, args.ranks)
     given = {one.name: getattr(args, one.name) for one in fields(flags.Config) if one.name in args}
     if getattr(args, "config", None) is not None:
-        seq_len = given.get("seq_len", flags.Config.seq_len)
-        given = flags.read_model_config(args.config, seq_len, args.command == "dry-run") | given
+        given = with_model_config(args, given)
     config, manifest = run.configure(given)
     if (config.resume or manifest) and not (manifest and "dim" in manifest["settings"]):
         raise ValueError(f"there is no checkpoint of train.py in {config.resume or config.out}")
@@ -738,7 +819,7 @@ def answer(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
         return dry_run(config, args.ranks), show_dry_run
     if args.command == "time":
         cluster = read_cluster(args.cluster)
-        found = estimate_for(config, args.ranks, cluster, args.tokens)
+        found = estimate_for(config, args, cluster)
         return found | context([config], args, cluster), show_time
     if args.command == "choose":
         return choose(config, given, args), show_choose

@@ -538,9 +538,11 @@ def read_model_config(path: str, seq_len: int, allow_experts: bool) -> dict[str,
     given = {ours: found[theirs] for ours, theirs in sizes.items()}
     given["tie_embeddings"] = found.get("tie_word_embeddings", False)
 
-    head_dim = given["dim"] / given["heads"]
+    if found.get("head_dim") not in (None, given["dim"] / given["heads"]):
+        require(type(found["head_dim"]) is int and found["head_dim"] > 0, "head_dim")
+        given["head_dim"] = found["head_dim"]  # a flag of explain.py, but not of train.py
+
     window = found.get("sliding_window") if found.get("use_sliding_window", True) else None
-    require(found.get("head_dim", head_dim) == head_dim, "head_dim")
     require(found.get("hidden_act", "silu") == "silu", "hidden_act")
     require(not window or (type(window) is int and window >= seq_len), "sliding_window")
     require(found.get("model_type", "llama") in LIKE_LLAMA, "model_type")

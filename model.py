@@ -131,7 +131,8 @@ class Attention(nn.Module):
         q, k = self.rotary(q), self.rotary(k)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, heads, T, head_dim]
         # Each query head gets a copy of its group's keys and values. `enable_gqa=True` would save
-        # the copies, but on CUDA in fp32, or before Ampere, it needs memory quadratic in T.
+        # the copies. But before torch 2.14, it needs memory quadratic in T on CUDA in fp32, and on
+        # any GPU older than Ampere.
         if (group := q.size(1) // k.size(1)) > 1:
             k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -219,10 +220,11 @@ class MoE(nn.Module):
         return y.view_as(x).to(x.dtype), imbalance, counts
 
     def mix(self, tokens: Tensor, weights: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
-        order = chosen.flatten().argsort(stable=True)  # the B T K choices, sorted by expert
+        # Sort the B T K choices by expert. We sort them as floats, as Ascend is slow on integers.
+        order = chosen.flatten().float().argsort(stable=True)
         sorted_tokens = tokens.index_select(0, order // self.top_k)  # the token behind each choice
         answers = self.experts(sorted_tokens, counts)
-        answers = answers.index_select(0, order.argsort())  # undoes the sort
+        answers = torch.empty_like(answers).index_copy_(0, order, answers)  # undoes the sort
         answers = answers.unflatten(0, chosen.shape)  # [B T, K, D]
         # The weights are not rescaled to sum to 1: with K = 1 the router would get no gradient.
         return (answers * weights.unsqueeze(-1)).sum(1)
@@ -280,7 +282,9 @@ def _can_group(x: Tensor, weights: Tensor) -> bool:
     if x.is_cuda:
         # Its kernel needs bf16 and Hopper. Without those it is a loop too, with a wait in each
         # call. Blackwell's kernel gives an idle expert a wrong gradient (pytorch#172439).
-        return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) == (9, 0)
+        is_nvidia = torch.version.hip is None  # AMD's MI200 also reports a capability of (9, 0)
+        is_hopper = is_nvidia and torch.cuda.get_device_capability(x.device) == (9, 0)
+        return x.dtype == torch.bfloat16 and is_hopper
     if torch.compiler.is_compiling():  # the compiler knows it only in bf16
         return x.is_cpu and x.dtype == torch.bfloat16
     return x.is_cpu and x.dtype != torch.float64

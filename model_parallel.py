@@ -382,12 +382,13 @@ def _exchange(
     # 2. The rows will arrive in pieces, such as a0 b0 a1 b1. Find the order that sorts them.
     rows = torch.arange(sum(receive_sizes), device=tokens.device)
     pieces = torch.searchsorted(arriving.flatten().cumsum(0), rows, right=True)  # of each row
-    order = (pieces % arriving.size(1)).argsort(stable=True)
+    experts = pieces % arriving.size(1)  # of each row
+    order = experts.float().argsort(stable=True)  # as floats, since Ascend sorts integers slowly
 
     # 3. Send the tokens, run this rank's experts on what arrives, and send the answers back.
     arrived = _AllToAll.apply(tokens, send_sizes, receive_sizes, group)
     answers = run_own_experts(arrived.index_select(0, order), own_counts)
-    answers = answers.index_select(0, order.argsort())  # undoes the sort
+    answers = torch.empty_like(answers).index_copy_(0, order, answers)  # undoes the sort
     return _AllToAll.apply(answers, receive_sizes, send_sizes, group)
 
 

@@ -210,12 +210,17 @@ class Meshes:
     data: DeviceMesh  # replicas x shard, for the data-parallel wrapper
     batch_group: dist.ProcessGroup  # those same ranks as one group: each has different sequences
     tp: DeviceMesh | None
-    expert_data: DeviceMesh | None  # replicas x expert_shard; None unless tp or ep is above 1
+    expert_data: DeviceMesh | None  # replicas x expert_shard, for experts under tp or ep
     ep: DeviceMesh | None
 
 
-def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 1) -> Meshes:
+def build_meshes(
+    device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 1, experts: bool = True
+) -> Meshes:
     """Arranges all the ranks. The shard axis takes those that `replicas` and `tp` leave.
+
+    Each axis is a process group, and a group takes memory on a GPU. So for a model that has no
+    experts, pass `experts=False`, and their second grid is not made.
 
     Collectives along any axis get the timeout that the job's process group has.
     """
@@ -227,7 +232,8 @@ def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 
     def grid(**inner: int) -> DeviceMesh:
         axes = outer | inner
         mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        return _with_the_jobs_timeout(mesh)
+        _give_the_jobs_timeout(mesh.get_all_groups())
+        return mesh
 
     batch_group: Any
     if tp == 1:  # this is all that FSDP and HSDP need
@@ -236,16 +242,26 @@ def build_meshes(device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 
     else:
         dense = grid(shard=per_replica // tp, tp=tp)
         data, tp_mesh = dense[*outer, "shard"], dense["tp"]  # the parts that this rank is in
-        # The replicas and shard axes as one, to make a single group of them.
-        batch_mesh = init_device_mesh(device_type, (world // tp, tp))
-        batch_group = _with_the_jobs_timeout(batch_mesh).get_group(0)
+        batch_group = _as_one_group(data, tp)
 
     expert_data = ep_mesh = None
-    if tp > 1 or ep > 1:
-        experts = grid(expert_shard=per_replica // ep, ep=ep)
-        expert_data = experts[*outer, "expert_shard"]
-        ep_mesh = experts["ep"] if ep > 1 else None
+    if ep > 1:
+        both = grid(expert_shard=per_replica // ep, ep=ep)
+        expert_data, ep_mesh = both[*outer, "expert_shard"], both["ep"]
+    elif tp > 1 and experts:
+        expert_data = grid(expert_shard=per_replica)
     return Meshes(data, batch_group, tp_mesh, expert_data, ep_mesh)
+
+
+def _as_one_group(data: DeviceMesh, tp: int) -> dist.ProcessGroup:
+    """The ranks of the replicas and shard axes together, which are every `tp`th rank."""
+    for axis in data.get_all_groups():
+        if axis.size() == data.size():  # the other axis is absent, or has one rank
+            return axis
+    every_group = [list(range(first, dist.get_world_size(), tp)) for first in range(tp)]
+    mine, _ = dist.new_subgroups_by_enumeration(every_group)
+    _give_the_jobs_timeout([mine])
+    return mine
 
 
 # Recompute and compile
@@ -757,7 +773,7 @@ class _UnusedWeights:
 
     def __init__(self, units: list[Any], mesh: DeviceMesh) -> None:
         self.mesh = mesh
-        self.groups = [one for unit in units if (one := unit._get_fsdp_state()._fsdp_param_group)]
+        self.groups = _parameter_groups(units)
         self.reached: set[Any] = set()  # the groups that backward has gone through
         self.is_unused: dict[Any, bool] = {}  # whether a weight's gradient is nothing but our zeros
         for group in self.groups:
@@ -812,6 +828,24 @@ class _UnusedWeights:
 
 
 # Guards, and ways round torch's faults
+
+
+def _parameter_groups(units: list[Any]) -> list[Any]:
+    """FSDP2's parameter groups, for `_UnusedWeights`. They are private, and may change."""
+    needed = ["post_backward", "finalize_backward", "fsdp_params", "_training_state"]
+    needed += ["reduce_grads", "all_reduce_grads"]
+    try:
+        groups = [one for unit in units if (one := unit._get_fsdp_state()._fsdp_param_group)]
+        for group, name in itertools.product(groups, needed):
+            getattr(group, name)
+    except AttributeError as error:
+        # torch's public setting is no substitute: the optimizer would update a weight that no rank
+        # has used, since that weight would get a gradient of zero in place of None.
+        raise ValueError(
+            f"FSDP2 in torch {torch.__version__} has no {error.name}, which we need to allow for "
+            "unused weights, so pass find_unused=False if all ranks always use the same weights"
+        ) from None
+    return groups
 
 
 def _refuse_unfreezing(wrapped: DistributedDataParallel) -> None:
@@ -911,17 +945,16 @@ def _check_degrees(world: int, replicas: int, tp: int, ep: int) -> None:
             refuse(f"replicas {replicas} x {axis} {degree}", axis, world // replicas)
 
 
-def _with_the_jobs_timeout(mesh: DeviceMesh) -> DeviceMesh:
-    """A mesh makes a group for each axis, with the backend's default timeout: up to 30 minutes."""
+def _give_the_jobs_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
+    """A new group has the backend's default timeout, which is up to 30 minutes."""
     world: Any = dist.group.WORLD
     options = getattr(world._get_backend(world._device_types[0]), "options", None)  # all private
-    for group in mesh.get_all_groups():
+    for group in groups:
         if options is not None and group is not world:
             try:
                 group.set_timeout(options._timeout)
             except RuntimeError as error:
                 warnings.warn(f"the mesh keeps the default timeout: {error}", stacklevel=2)
-    return mesh
 
 
 def _safe_reduction(shards: int, force_sum: bool, dtype: torch.dtype) -> tuple[bool, torch.dtype]:

@@ -59,7 +59,7 @@ def describe(
     mesh, units = f"data {ranks}", "the whole model"
     if config.shards_weights:
         mesh, units = _axes(meshes.data, meshes.tp), f"{config.layers} blocks and the root"
-    if config.experts and meshes.expert_data:
+    if meshes.expert_data:
         mesh += f"; experts on {_axes(meshes.expert_data, meshes.ep)}"
         units = f"{config.layers} sets of experts, {units}"
 
@@ -239,8 +239,10 @@ def flops_per_token(shape: ModelConfig) -> int:
     return cost.flops_per_token(cost_shape(dense)) + 6 * routers
 
 
-def cost_shape(shape: ModelConfig) -> cost.Shape:
-    return cost.Shape(**{size.name: getattr(shape, size.name) for size in fields(cost.Shape)})
+def cost_shape(shape: ModelConfig, head_dim: int = 0) -> cost.Shape:
+    """cost.py also knows models whose heads are not dim / heads wide, as model.py's are."""
+    names = [size.name for size in fields(cost.Shape) if size.name != "head_dim"]
+    return cost.Shape(**{name: getattr(shape, name) for name in names}, head_dim=head_dim)
 
 
 # Validation and sampling

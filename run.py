@@ -548,9 +548,11 @@ def error_exits() -> Iterator[None]:
     except CompileError as error:
         refuse(f"torch.compile failed ({_first_line(error)}), so drop --compile")
     except (MemoryError, RuntimeError) as error:
-        # torch has no class of its own for most of these, so we go by their words.
+        # torch has a class for a GPU's lack of memory. The rest we can know only by their words,
+        # which for a CPU's memory differ between Linux on x86, Windows and Arm.
         text = str(error).lower()
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", text):
+        says_memory = re.search("out of memory|can't allocate memory|not enough memory", text)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or says_memory:
             refuse(f"a rank ran out of memory, {flags.LESS_MEMORY}")
         if re.search("timed out|wait timeout", text):
             refuse("a collective timed out, so look for a rank that is stuck, or raise --timeout")

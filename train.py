@@ -235,7 +235,7 @@ def shard_with_fsdp2(
         "offload": config.offload,
         "reshard_after_forward": config.reshard_after_forward,
     }
-    if config.experts and meshes.expert_data:  # under tp or ep, experts have a mesh of their own
+    if meshes.expert_data:  # under tp or ep, experts have a mesh of their own
         # An expert's gradient is a sum over all ranks' tokens, so it has its own divisor, as in
         # lesson 10. The docstring of `apply_expert_fsdp` explains that, and the PREMUL_SUM patch.
         parallel.apply_expert_fsdp(
@@ -271,11 +271,18 @@ def build_optimizer(
 
 
 def build_job(
-    config: flags.Config, where: torch.device, *, resumes: bool = False, dry_run: bool = False
+    config: flags.Config,
+    where: torch.device,
+    *,
+    meshes: parallel.Meshes | None = None,  # of an earlier job that has the same layout
+    resumes: bool = False,
+    dry_run: bool = False,
 ) -> Job:
     """Raises ValueError for a layout that can't work. A dry run's model gets no memory."""
     flags.check_layout(config, device.world_size(), where.type)
-    meshes = parallel.build_meshes(where.type, replicas=config.replicas, tp=config.tp, ep=config.ep)
+    meshes = meshes or parallel.build_meshes(
+        where.type, replicas=config.replicas, tp=config.tp, ep=config.ep, experts=config.experts > 0
+    )
     dtype = getattr(torch, config.dtype_on(where.type))
     model, materialize = device.deferred(
         lambda: toy.Transformer(config.shape),

@@ -56,7 +56,7 @@ handled: list[Any] = []  # each PREMUL_SUM that the patch has met
 def patched(output: Tensor, input: Tensor, op: Any, **options: Any) -> Any:
     if op == dist.ReduceOp.PREMUL_SUM:  # a quirk of torch: with the sides swapped, this is False
         handled.append(op)
-        _, factor = op.__getstate__()  # the 1/96, which torch has no public way to read
+        _, factor = op.__getstate__()  # the 1/96, which in torch 2.13 is also op.factor
         # Multiply first, as the real op does. A sum that came first could overflow.
         return original(output, input * factor, op=dist.ReduceOp.SUM, **options)
     return original(output, input, op=op, **options)

@@ -1,17 +1,18 @@
 """The benchmarks behind docs/performance.md.
 
-    python scripts/bench.py [added] [speed] [link] [precision] [memory] [experts] [checkpoint]
-                            [host] [start] [gpu]
+    python scripts/bench.py [added] [speed] [titan] [link] [precision] [memory] [experts]
+                            [checkpoint] [host] [start] [gpu]
 
 Each part starts its own ranks, of one thread each. Contenders take turns step by step, in an order
 that is shuffled every round, so a slow moment of the machine falls on all alike. A ratio is the
 median over the rounds of the ratio within a round, with its quartiles.
 
 `added` is the main figure: the time that each contender adds to a step with no communication. It
-uses 8-token sequences, since at full size the matmuls' noise is larger than the differences. `link`
-slows a private loopback down, so that overlap decides the time. `host` is the work of issuing a
-step's operators, which a GPU may have to wait for. `gpu` runs only if it is named. Without a GPU,
-it shrinks its models, which checks the benchmark and measures nothing.
+uses 8-token sequences, since at full size the matmuls' noise is larger than the differences.
+`titan` holds train.py's whole step against torchtitan's, if that is installed. `link` slows a
+private loopback down, so that overlap decides the time. `host` is the work of issuing a step's
+operators, which a GPU may have to wait for. `gpu` runs only if it is named. Without a GPU, it
+shrinks its models, which checks the benchmark and measures nothing.
 """
 
 import argparse
@@ -206,6 +207,37 @@ def speed(rounds: int) -> None:
         for name, times in seconds.items()
     ]
     report.say(explain.table(["a full-size step", "ms", "/ no communication"], rows))
+
+
+def whole_step(name: str, layers: int = CONFIG.layers) -> Step:
+    """torchtitan's step, or train.py's under a strategy. Both clip, as they do by default."""
+    config = replace(CONFIG, layers=layers, clip=1.0)
+    if name != "torchtitan":
+        return train_py(strategy=name, layers=layers, clip=config.clip)
+    import titan
+
+    return titan.build_step(config, CPU, BATCH)
+
+
+def titan_memory(name: str) -> None:
+    """It has a launch of its own, since a process has only one peak."""
+    whole_step(name, layers=1)()  # loads the code, which is not the model's cost
+
+    def two_steps() -> None:
+        step = whole_step(name)
+        step()
+        step()
+
+    report.say(json.dumps(explain.readable(peak_growth(two_steps))))
+
+
+def titan_speed(rounds: int, peaks: dict[str, str]) -> None:
+    seconds = race({name: whole_step(name) for name in peaks}, rounds)
+    rows = [
+        [name, milliseconds(times), ratio(times, seconds["torchtitan"]), peaks[name]]
+        for name, times in seconds.items()
+    ]
+    report.say(explain.table(["a whole step", "ms", "/ torchtitan", "peak"], rows))
 
 
 def link(rounds: int, title: str) -> None:
@@ -513,6 +545,7 @@ def main() -> None:
     parts = [
         "added",
         "speed",
+        "titan",
         "link",
         "precision",
         "memory",
@@ -537,6 +570,14 @@ def main() -> None:
         print(spawn(2, added, 3 * args.rounds))
     if "speed" in args.parts:
         print(spawn(2, speed, args.rounds))
+    if "titan" in args.parts and not has_titan():
+        print("torchtitan is skipped. To run it, install torchtitan==0.2.2 and triton.\n")
+    elif "titan" in args.parts:  # the differences are small, so it takes more rounds
+        peaks = {
+            name: json.loads(spawn(2, titan_memory, name, exact_memory=True))
+            for name in ("torchtitan", "fsdp2", "zero3")
+        }
+        print(spawn(2, titan_speed, 3 * args.rounds, peaks))
     if "link" in args.parts:
         print(spawn(2, link, args.rounds, "the usual loopback"))
         trial = [*ON_A_SLOW_LINK, "true"]

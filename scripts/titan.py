@@ -1,7 +1,10 @@
-"""torchtitan's training step for one of our model shapes, as a peer for `bench.py gpu`.
+"""torchtitan's training step for one of our model shapes, as a peer for bench.py.
 
 It is written for torchtitan 0.2.2, whose trainer needs a tokenizer and a data set. So we put
 together the parts that the trainer would: its model, compile, FSDP2, loss, clip and optimizer.
+
+It sets a gradient divide factor, so FSDP2 asks for PREMUL_SUM, which gloo lacks. With device.py's
+patch, it runs on the CPU unchanged.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,6 +21,7 @@ from torchtitan.models.llama3.infra import parallelize as for_dense
 from torchtitan.models.llama4.infra import parallelize as for_experts
 from torchtitan.models.moe import MoEArgs
 
+import device
 from flags import Config
 from model import ModelConfig, Transformer
 
@@ -25,6 +29,10 @@ from model import ModelConfig, Transformer
 def build_step(
     config: Config, where: torch.device, batch: Mapping[str, Tensor]
 ) -> Callable[[], None]:
+    """`batch` is the global batch, of which each rank takes an equal part."""
+    ranks = device.world_size()
+    if where.type == "cpu":
+        device.patch_premul_sum()
     with torch.device("meta"):
         model: Any = build_model(config.shape)
         ours = Transformer(config.shape)
@@ -39,15 +47,21 @@ def build_step(
         else:
             for_dense.apply_compile(model, settings)
     apply_fsdp = for_experts.apply_fsdp if config.experts else for_dense.apply_fsdp
-    apply_fsdp(model, init_device_mesh(where.type, (1,)), torch.bfloat16, torch.float32, False)
+    mesh, dtype = (
+        init_device_mesh(where.type, (ranks,)),
+        getattr(torch, config.dtype_on(where.type)),
+    )
+    apply_fsdp(model, mesh, param_dtype=dtype, reduce_dtype=torch.float32, pp_enabled=False)
     model.to_empty(device=where)
     with torch.no_grad():
         model.init_weights(buffer_device=where)
     optimizer = torch.optim.AdamW(model.parameters(), config.lr, betas=(0.9, 0.95), fused=True)
 
     def step() -> None:
-        inputs, labels = (batch[key].to(where) for key in ("inputs", "labels"))
-        loss = loss_of(model(inputs), labels) / labels.numel()
+        inputs = batch["inputs"].chunk(ranks)[device.rank()].to(where)
+        labels = batch["labels"].chunk(ranks)[device.rank()].to(where)
+        # Its FSDP2 sums the ranks' gradients, so the loss is divided by all the ranks' tokens.
+        loss = loss_of(model(inputs), labels) / batch["labels"].numel()
         loss.backward()
         clip_grad_norm_(list(model.parameters()), config.clip, foreach=where.type == "cuda")
         optimizer.step()

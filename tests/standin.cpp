@@ -55,6 +55,13 @@ struct Allocator : c10::Allocator {
 } allocator;
 REGISTER_ALLOCATOR(KIND, &allocator)
 
+// Pinned memory is ordinary host memory, which we know by its having this allocator.
+struct PinnedAllocator : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override { return c10::GetAllocator(c10::kCPU)->allocate(size); }
+
+  void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
+} pinned;
+
 // Devices, streams and events. All work is done at once, so there is nothing to wait for.
 
 void note_wait(const char* why) {
@@ -113,7 +120,7 @@ struct Hooks : at::PrivateUse1HooksInterface {
 
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
 
-  at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(c10::kCPU); }
+  at::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
     c10::DeviceGuard guard(storage.device());
@@ -165,6 +172,8 @@ Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   // DDP copies from gloo's result, which is a CPU view of the same memory. NCCL's would not be.
   bool crosses = from.is_cpu() != to.is_cpu() && from.numel() && from.data_ptr() != to.data_ptr();
   if (crosses && !non_blocking) note_wait(to.is_cpu() ? "to host" : "to device");
+  bool is_unpinned = from.is_cpu() && from.storage().allocator() != &pinned;
+  if (crosses && non_blocking && is_unpinned) note_wait("unpinned");  // as on Ascend, not on CUDA
   as_cpu(to).copy_(as_cpu(from));
   return to;
 }

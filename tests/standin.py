@@ -6,7 +6,8 @@ memory is the host's and their values are real. What they share with a GPU is it
 - An operator raises if it gets a CPU tensor beside a device's.
 - A collective raises if it gets a CPU tensor, as NCCL's do.
 - New memory is full of NaN, so reading it before writing it shows.
-- Whatever would make the host wait for the device is counted in `WAITS`.
+- Whatever would make the host wait for the device is counted in `WAITS`. As on Ascend, that
+  includes any copy from memory that is not pinned.
 
 Streams and autocast do nothing. To run a script on it by hand:
 

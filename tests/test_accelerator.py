@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import os
+import re
 import warnings
 
 import pytest
@@ -25,6 +26,7 @@ from helpers import (
 )
 from launch import assert_same, launch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkpoint
 import data
@@ -166,9 +168,24 @@ def test_host_waits_in_a_step(layout, expected):
     the_check = f"zero.py:{first + len(lines) - 1} "
     for waits in on_devices(2, waits_in_a_step, f"--micro-batch-size 1 {layout}"):
         # zero.py's check of the tags waits too, but not on CUDA, which has `_assert_async`.
-        of_the_tags = sum(count for place, count in waits.items() if place.startswith(the_check))
+        # Nor does CUDA wait for the copy of a tag to the device, from memory that is not pinned.
+        pattern = rf"{the_check}|zero\.py:\d+ unpinned"
+        of_the_tags = sum(count for place, count in waits.items() if re.match(pattern, place))
         assert waits.total() - of_the_tags == expected, waits
         assert (of_the_tags > 0) == ("zero" in layout)
+
+
+def moved_without_waiting():
+    batch = [torch.arange(3).expand(2, 3), torch.arange(6.0).view(2, 3).T]
+    standin.WAITS.clear()
+    moved = device.to_device(batch, device.pick_device(), non_blocking=True)
+    waits = standin.WAITS.total()
+    torch.testing.assert_close([one.cpu() for one in moved], batch)
+    return waits
+
+
+def test_any_batch_goes_to_the_device_through_pinned_memory():
+    assert on_devices(1, moved_without_waiting) == [0]
 
 
 # Device memory
@@ -264,6 +281,23 @@ def test_a_launcher_may_show_each_rank_only_its_own_device():
 
 
 # Ascend's operators
+
+
+def dtypes_sorted():
+    class Sorts(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "sort." in str(op):
+                dtypes.append(args[0].dtype)
+            return op(*args, **(kwargs or {}))
+
+    job, dtypes = job_in_fp32(f"{MOE} --ep 2 --layers 1"), []
+    with Sorts():
+        job.forward(torch.zeros(1, 8).long())
+    return dtypes
+
+
+def test_the_routing_sorts_no_integers():
+    assert on_devices(2, dtypes_sorted) == [[torch.float32] * 2] * 2
 
 
 def attention_calls(mode):

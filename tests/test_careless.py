@@ -424,3 +424,15 @@ def test_a_mishap_in_a_step_gets_one_sentence(tmp_path, mishap, sentence):
     )
     codes, out = run_script(2, tmp_path / "mishap.py", *TINY.split(), "--timeout", 3)
     assert codes == [1, 1] and "Traceback" not in out and re.search(sentence, out), out
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("in whatever words"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
+    ],
+)
+def test_a_lack_of_memory_is_known_on_any_system(error):
+    with pytest.raises(SystemExit, match="ran out of memory"), run.error_exits():
+        raise error

@@ -5,16 +5,12 @@ import math
 import re
 import shlex
 from dataclasses import replace
-from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import parse
-from launch import CPU, ROOT, launch
+from launch import CPU, ROOT, launch, run_script
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import cost
@@ -103,6 +99,14 @@ def test_the_docs_give_the_true_distance_from_torchtitan():
         assert "{:.0%} and {:.0%}".format(*excess) in page
 
 
+def test_the_docs_give_the_scores_of_the_published_runs():
+    _, out = run_script(1, ROOT / "scripts" / "score_cost.py")
+    assert f"```text\n{out}```" in (ROOT / "docs" / "performance.md").read_text()
+    runs, error = re.search(r"^all +(\d+) +(\d+%)", out, re.M).groups()
+    for words in (explain.ACCURACY, (ROOT / "README.md").read_text()):
+        assert re.search(f"On {runs} published FSDP runs .* median error was {error}", words)
+
+
 def test_a_last_node_that_is_not_full_changes_little():
     for tp in (1, 2):
         layouts = [cost.Layout(ranks, ranks, tp=tp) for ranks in range(56, 72, tp)]
@@ -148,11 +152,6 @@ def test_an_8b_model_fits_under_plain_fsdp():
     assert "--strategy fsdp2 --micro-batch-size 1" in layouts and "--recompute" not in str(layouts)
 
 
-def a_gpus_norm():
-    """A CPU's norm keeps two fp32 tensors. Under this, it keeps only its input, as a GPU's does."""
-    return patch.object(F, "rms_norm", partial(checkpoint, F.rms_norm, use_reentrant=False))
-
-
 @pytest.mark.parametrize(
     "argv",
     [
@@ -162,20 +161,33 @@ def a_gpus_norm():
         f"{FLAGS_70B} --layers 6 --seq-len 1024 --ranks 256 --batch-size 256 --recompute full",
         f"{FLAGS_8B} --layers 6 --seq-len 32768 --ranks 64 --batch-size 8 --recompute full "
         "--tp 8 --sequence-parallel",
+        f"{FLAGS_8B} --seq-len 8192 --ranks 8 --batch-size 8",
     ],
-    ids=["1B", "8B wide", "70B wide", "tp"],
+    ids=["1B", "8B wide", "70B wide", "tp", "8B"],
 )
 def test_memory_and_bytes_agree_with_a_dry_run(argv):
-    with a_gpus_norm():
-        dry = answer(f"dry-run --dtype bfloat16 {argv}")
-    estimate = answer(f"time {argv}")
-    assert estimate["memory"]["total"] == pytest.approx(dry["peak"]["total"], rel=0.15)
+    dry, estimate = answer(f"dry-run {argv}"), answer(f"time {argv}")
+    assert dry["estimate"] == estimate["memory"]["total"]
+    if "32768" in argv:  # with so few blocks, what lives within one is much of the peak
+        assert 0.85 < dry["estimate"] / dry["peak"]["total"] < 0.9
+        assert "within one block" in dry["note"]
+    else:
+        assert dry["estimate"] == pytest.approx(dry["peak"]["total"], rel=0.1)
+        assert dry["note"].endswith("of this peak.")
     for name, size in dry["sent"].items():
         assert estimate["sent"].get(name, 0) == pytest.approx(size, abs=dry["sent"]["total"] / 1e3)
 
 
+def test_a_dry_run_shows_progress_and_names_what_the_estimate_lacks(capsys):
+    argv = "dry-run --ranks 4 --dim 512 --layers 16 --seq-len 8 --batch-size 4"
+    assert "prefetch" in answer(f"{argv} --forward-prefetch 16 --backward-prefetch 16")["note"]
+    printed = capsys.readouterr()
+    assert "dry run" in printed.err and "/64" in printed.err and printed.out == ""
+    assert "no estimate for experts" in text(f"{argv} --layers 1 --experts 4")
+
+
 def real_peak(argv):
-    with a_gpus_norm(), measure.Allocations() as made:
+    with explain.norms_as_on_a_gpu(), measure.Allocations() as made:
         job = train.build_job(config := parse(argv.split()), CPU)
         batch = torch.ones(config.batch_size, config.seq_len, dtype=torch.long)
         for step in (1, 2):
@@ -333,9 +345,6 @@ def test_each_answer_says_how_far_to_trust_it():
     assert "weak" not in text(f"time --ranks 32 {FLAGS_8B} --tp 8")
     assert "this long" not in across
     assert "this long" in answer("time --ranks 8 --seq-len 16384")["notes"][-1]
-    accuracy = re.search(r"median error was \d+%", across)[0]
-    for page in ("README.md", "docs/performance.md"):
-        assert accuracy in (ROOT / page).read_text()
 
 
 def test_a_cluster_file_may_have_a_whole_number_as_a_float_but_no_gigabytes(tmp_path):
@@ -394,19 +403,51 @@ LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128
 
 def test_a_config_json_stands_for_the_flags_and_a_given_flag_wins(tmp_path):
     (file := tmp_path / "config.json").write_text(json.dumps(LLAMA), encoding="utf-8-sig")
-    assert answer(f"time --ranks 8 --config {file}") == answer(f"time --ranks 8 {FLAGS_8B}")
-    first = answer(f"choose --ranks 8 --config {file}")["layouts"][0]
-    assert parse(first["flags"].split()).shape == parse(FLAGS_8B.split()).shape
-    assert answer(f"time --ranks 8 --config {file}")["job"].startswith("8,030,261,248 parameters")
+    job = "--ranks 8 --batch-size 8 --seq-len 512"
+    found = answer(f"time {job} --config {file}")
+    assert found == answer(f"time {job} {FLAGS_8B}")
+    assert found["job"].startswith("8,030,261,248 parameters")
+    first = answer(f"choose {job} --config {file}")["layouts"][0]
+    assert parse(first["flags"].split()).shape == parse(f"{FLAGS_8B} --seq-len 512".split()).shape
     file.write_text(json.dumps(LLAMA | {"num_key_value_heads": None}))
-    shallow = answer(f"time --ranks 8 --layers 2 --config {file}")
-    assert shallow == answer(f"time --ranks 8 {FLAGS_8B} --layers 2 --kv-heads 32")
+    shallow = answer(f"time {job} --layers 2 --config {file}")
+    assert shallow == answer(f"time {job} {FLAGS_8B} --layers 2 --kv-heads 32")
+
+
+@pytest.mark.parametrize("argv", ["choose", "time --batch-size 8", "dry-run --seq-len 8"])
+def test_a_config_json_needs_the_size_of_a_step(tmp_path, argv):
+    (file := tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    with pytest.raises(ValueError, match="give --batch-size and --seq-len"):
+        answer(f"{argv} --ranks 8 --config {file}")
+
+
+def test_heads_of_another_width_are_counted_as_the_model_has_them(tmp_path):
+    qwen3_4b = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    qwen3_4b |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    qwen3_4b |= {"vocab_size": 151936, "tie_word_embeddings": True}
+    file, theirs = saved_config(tmp_path, "qwen3", **qwen3_4b)
+    job = f"--ranks 8 --batch-size 8 --seq-len 4096 --config {file}"
+    extra_norms = 36 * 2 * 128  # of its queries and keys
+    found = answer(f"time {job}")
+    assert found["job"].startswith(f"{theirs.num_parameters() - extra_norms:,} parameters")
+    assert "train.py can't build" in found["notes"][1]
+    first = answer(f"choose {job}")["layouts"][0]
+    assert answer(f"time --ranks 8 {first['flags']}")["seconds"] == first["seconds"]
+    with pytest.raises(ValueError, match=r"head_dim 128, .* so ask `explain\.py time`"):
+        answer(f"dry-run {job}")
+
+    theirs.set_attn_implementation("eager")  # which multiplies the whole square, as the count does
+    with FlopCounterMode(display=False) as counter:
+        tokens, mask = torch.zeros(1, 64).long().to("meta"), torch.zeros(1, 1, 64, 64).to("meta")
+        theirs(tokens, attention_mask=mask).logits.sum().backward()
+    shape = cost.Shape(36, 2560, 9728, 32, 8, 151936, 64, tie_embeddings=True, head_dim=128)
+    assert 64 * cost.flops_per_token(shape) == pytest.approx(counter.get_total_flops(), rel=1e-6)
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"head_dim": 256},
+        {"head_dim": "wide"},
         {"hidden_act": "gelu"},
         {"sliding_window": 4096},
         {"num_local_experts": 8, "model_type": "mixtral"},
@@ -422,7 +463,7 @@ def test_a_config_json_stands_for_the_flags_and_a_given_flag_wins(tmp_path):
 def test_a_model_of_another_shape_is_refused_with_the_field(tmp_path, change):
     (file := tmp_path / "config.json").write_text(json.dumps(LLAMA | change))
     with pytest.raises(ValueError, match=f"config.json has (no )?{next(iter(change))}"):
-        answer(f"time --ranks 8 --seq-len 8192 --config {file}")
+        answer(f"time --ranks 8 --batch-size 8 --seq-len 8192 --config {file}")
 
 
 def test_the_worked_example_is_real_output():

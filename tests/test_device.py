@@ -61,6 +61,25 @@ def test_a_batch_script_and_torchrun_under_srun_are_fine(monkeypatch, tmp_path):
         assert dist.get_world_size() == 1
 
 
+@pytest.mark.parametrize(
+    ("version", "backend", "is_bound"),
+    [("2.14.1", "nccl", False), ("2.15.0a0+git1", "nccl", True), ("2.16.0", "gloo", False)],
+)
+def test_a_newer_nccl_is_told_its_gpu(monkeypatch, version, backend, is_bound):
+    """With no GPU to connect, we look only at what torch is asked for."""
+
+    def stop(*_, device_id=None, **__):
+        raise InterruptedError(device_id)
+
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(dist, "is_backend_available", lambda _: True)
+    monkeypatch.setattr(dist, "init_process_group", stop)
+    gpu = torch.device("cuda", 3)
+    with pytest.raises(InterruptedError) as caught, device.process_group(gpu, backend=backend):
+        pass
+    assert caught.value.args == (gpu if is_bound else None,)
+
+
 def test_a_rank_that_fails_does_not_shut_its_group_down(tmp_path):
     # NCCL's shutdown would wait for the other ranks. gloo's doesn't, so no hang would show this.
     (tmp_path / "fail.py").write_text(

@@ -135,7 +135,7 @@ def test_bad_arguments_get_one_line(argv):
 
 
 def real_step(argv):
-    with measure.Allocations() as made:
+    with explain.norms_as_on_a_gpu(), measure.Allocations() as made:
         job = train.build_job(config := parse(argv.split()), CPU)
         batch = torch.ones(config.batch_size, config.seq_len, dtype=torch.long)
         job.step(1, {"inputs": batch, "labels": batch})
@@ -149,6 +149,7 @@ def real_step(argv):
 )
 def test_a_dry_run_matches_a_real_one(layout):
     argv = f"--layers 2 --batch-size 4 --micro-batch-size 1 --recompute full {layout}"
+    argv += " --dtype float32"
     sent, held, peak = launch(4, real_step, argv)[0]
     codes, out = run_script(
         1, ROOT / "explain.py", "dry-run", "--ranks", 4, "--json", *argv.split()
@@ -159,6 +160,18 @@ def test_a_dry_run_matches_a_real_one(layout):
     assert report["peak"]["total"] == pytest.approx(peak, rel=0.05)
     assert report["peak"]["sharded param"] == held["parameters"]
     assert report["peak"]["optstate"] == held["optimizer"]
+
+
+def test_the_comparison_makes_each_group_once(tmp_path):
+    (tmp_path / "count.py").write_text(
+        "import torch, device, explain\n"
+        "explain.measure_layout = explain.measure_recompute = lambda _: None\n"
+        "with device.process_group(cpu := torch.device('cpu')):\n"
+        "    explain.compare(cpu)\n"
+        "    assert len(torch.distributed.distributed_c10d._world.pg_map) == 1 + 6\n"
+    )
+    codes, out = run_script(4, tmp_path / "count.py")  # two axes each for hsdp, tp and ep
+    assert codes == [0] * 4, out
 
 
 def precision_during_the_comparison():

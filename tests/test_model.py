@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 from helpers import Operators
 from launch import assert_same
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from model import Balance, Block, Experts, ModelConfig, MoE, Rotary, Transformer
+from model import Balance, Block, Experts, ModelConfig, MoE, Rotary, Transformer, _can_group
 
 
 @pytest.mark.parametrize("experts", [0, 4])
@@ -95,3 +96,12 @@ def test_attention_gets_as_many_key_heads_as_query_heads():
         model(torch.zeros(1, 3, dtype=torch.long))
     (call,) = (e for e in trace.events() if e.name == "aten::scaled_dot_product_attention")
     assert call.input_shapes[:3] == [[1, 4, 3, 8]] * 3
+
+
+@pytest.mark.parametrize(("hip", "is_grouped"), [(None, True), ("6.4", False)])
+def test_amds_mi200_is_not_taken_for_hopper(monkeypatch, hip, is_grouped):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    with FakeTensorMode():
+        rows = torch.empty(4, 8, dtype=torch.bfloat16, device="cuda")
+    assert _can_group(rows, torch.empty(2, 8, 8)) == is_grouped

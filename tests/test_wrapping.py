@@ -11,6 +11,7 @@ from launch import CPU, assert_same, gradients_seen, launch, run_script
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor.parallel import ColwiseParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import accumulate
 import checkpoint
@@ -488,6 +489,49 @@ def test_experts_avoid_bf16_premul_sum_and_a_second_stream():
     assert launch(4, reductions_of_experts, "--ep 2")[0] == (True, False)
     assert launch(4, reductions_of_experts, "--ep 2 --reduce-dtype bfloat16")[0] == (False, False)
     assert launch(4, reductions_of_experts, "--ep 4")[0] == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("layout", "groups"),
+    [
+        ("", 0),
+        ("--tp 2", 2),
+        ("--tp 2 --experts 4", 2),  # the experts shard over all ranks, and that group exists
+        ("--tp 2 --replicas 2", 4),  # its three axes, and the first two as one
+        ("--tp 2 --replicas 2 --experts 4", 6),
+        ("--tp 2 --replicas 2 --experts 4 --ep 2", 7),
+    ],
+)
+def test_a_layout_makes_only_the_groups_that_it_uses(layout, groups):
+    dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=8)
+    try:
+        job = train.build_job(parse(layout.split()), torch.device("cpu"), dry_run=True)
+        assert len(dist.distributed_c10d._world.pg_map) - 1 == groups
+        batch_ranks = dist.get_process_group_ranks(job.meshes.batch_group)
+        assert batch_ranks == job.meshes.data.mesh.flatten().tolist()
+    finally:
+        dist.destroy_process_group()
+
+
+def without_a_private_method(name):
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    def shard(**options):
+        model = nn.Sequential(nn.Linear(2, 2))
+        parallel.apply_fsdp2(model, parallel.build_meshes("cpu").data, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(FSDPParamGroup, name)
+        shard(find_unused=False)
+        with pytest.raises(ValueError) as caught:
+            shard()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["post_backward", "finalize_backward"])
+def test_an_fsdp2_with_other_insides_is_refused_with_the_way_out(name):
+    for message in launch(2, without_a_private_method, name):
+        assert f"has no {name}" in message and "find_unused=False" in message
 
 
 def test_every_group_has_the_jobs_timeout(tmp_path):
