@@ -26,7 +26,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -37,14 +37,16 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
-if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, cost, data, device, flags, measure, parallel, run, train
-    from model import Block, Experts, ModelConfig, Transformer
-    from report import cost_shape
-else:  # installed
-    from . import accumulate, cost, data, device, flags, measure, parallel, run, train
-    from .model import Block, Experts, ModelConfig, Transformer
-    from .report import cost_shape
+import accumulate
+import cost
+import data
+import device
+import measure
+import parallel
+import train
+from chores import flags, run
+from chores.report import cost_shape
+from model import Block, Experts, ModelConfig, Transformer
 
 Report = dict[str, Any]
 STATE = ("parameters", "gradients", "optimizer")  # the parts of the model state

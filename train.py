@@ -13,28 +13,29 @@ every layout starts from the same weights, sees the same batches and gets the sa
 (Only dropout's random masks differ.)
 """
 
-import signal
+from chores import ctrl_c  # noqa: F401 (it must come before torch)
 
-if __name__ == "__main__":  # Ctrl-C ends the run with no traceback, even while torch is loading
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
+# isort: split
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, checkpoint, data, device, flags, model_parallel, parallel, report, run, zero
-    import model as toy
-else:  # installed
-    from . import accumulate, checkpoint, data, device, flags, model_parallel, parallel, report, run
-    from . import model as toy, zero
+import accumulate
+import checkpoint
+import data
+import device
+import model as toy
+import model_parallel
+import parallel
+import zero
+from chores import flags, report, run
 
 
 def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> None:

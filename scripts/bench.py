@@ -50,10 +50,10 @@ import checkpoint
 import device
 import explain
 import measure
-import report
 import train
 import zero
-from flags import Config
+from chores import report
+from chores.flags import Config
 from model import Block, ModelConfig, Transformer
 from model_parallel import summed_cross_entropy
 

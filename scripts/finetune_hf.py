@@ -34,12 +34,10 @@ import accumulate
 import checkpoint
 import data
 import device
-import flags
 import parallel
-import report
-import run
+from chores import flags, report, run
+from chores.report import say
 from model_parallel import summed_cross_entropy
-from report import say
 
 # What a checkpoint records, and --resume takes as its defaults
 SAVED = ["model", "data", "validation_data", "steps", "batch_size", "micro_batch_size"]

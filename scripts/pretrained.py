@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-import run
-from report import say
+from chores import run
+from chores.report import say
 
 WEIGHTS = ["model.safetensors", "pytorch_model.bin"]  # in the order that transformers looks
 PROCESSORS = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]

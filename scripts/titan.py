@@ -22,7 +22,7 @@ from torchtitan.models.llama4.infra import parallelize as for_experts
 from torchtitan.models.moe import MoEArgs
 
 import device
-from flags import Config
+from chores.flags import Config
 from model import ModelConfig, Transformer
 
 

@@ -26,9 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import checkpoint
 import data
 import device
-import flags
-import report
-import run
+from chores import flags, report, run
 from model import ROPE_THETA, ModelConfig, Transformer
 from model_parallel import summed_cross_entropy
 

@@ -21,10 +21,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkpoint
 import device
-import flags
 import measure
 import train
 import zero
+from chores import flags
 from model import ModelConfig, Transformer
 
 # The two sides of test_parallel.py's comparison: `one_process` and `in_layout`

@@ -31,12 +31,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import checkpoint
 import data
 import device
-import flags
 import measure
 import model_parallel
 import parallel
 import train
 import zero
+from chores import flags
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -21,9 +21,7 @@ from launch import CPU, ROOT, finish, launch, run_script, start
 import checkpoint
 import device
 import explain
-import flags
-import report
-import run
+from chores import flags, report, run
 
 # Paths
 

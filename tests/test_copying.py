@@ -11,7 +11,7 @@ import pytest
 from launch import ROOT, run, run_script
 
 MODULES = {path.stem for path in ROOT.glob("*.py")}
-PROGRAMS = {"train", "flags", "run", "report", "explain", "__main__", "test_parallel"}
+PROGRAMS = {"train", "explain", "__main__", "test_parallel"}
 LIBRARY = sorted(MODULES - PROGRAMS)
 
 
@@ -52,10 +52,12 @@ def test_the_wheel_has_every_module_but_no_test_and_trains(tmp_path):
         *(ROOT / n for n in ("pyproject.toml", "README.md", "LICENSE")),
     ):
         shutil.copy(path, source)
+    shutil.copytree(ROOT / "chores", source / "chores")
     pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     files = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert files == {f"shardbook/{name}.py" for name in MODULES - {"test_parallel"}}
+    modules = MODULES - {"test_parallel"} | {f"chores/{p.stem}" for p in ROOT.glob("chores/*.py")}
+    assert files == {f"shardbook/{name}.py" for name in modules}
 
     pip("install", "--no-deps", "--target", site, wheel)
     (tmp_path / "model.py").write_text("raise ImportError('this is the user\\'s own model.py')")
@@ -71,4 +73,6 @@ def test_the_wheel_has_every_module_but_no_test_and_trains(tmp_path):
     shutil.rmtree(source / "build")
     subprocess.run(git, shell=True, cwd=source, check=True)
     pip("install", "--no-deps", "--no-build-isolation", "--target", site, f"git+{source.as_uri()}")
-    assert "ddp" in run("python", "-m", "shardbook.explain", *plan, **options)[0]
+    assert "ddp" in run("python", "-m", "shardbook", "explain", *plan, **options)[0]
+    assert "step 2" in run("python", "-m", "shardbook", *short, **options)[0]
+    run("python", "-c", f"from shardbook import {', '.join(LIBRARY)}", **options)

@@ -17,10 +17,9 @@ import cost
 import data
 import device
 import explain
-import flags
 import measure
-import report
 import train
+from chores import flags, report
 from model import ModelConfig, Transformer
 
 H100 = cost.CLUSTERS["h100"]

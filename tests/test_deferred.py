@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkpoint
 import device
-import flags
 import measure
 import parallel
 import train
+from chores import flags
 from model import ModelConfig, Transformer
 
 # Against an ordinary build

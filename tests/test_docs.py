@@ -17,8 +17,8 @@ from launch import ROOT, launch, run, run_script
 from torch.distributed.run import get_args_parser
 
 import explain
-import flags
 import train
+from chores import flags
 
 PAGES = [ROOT / "README.md", ROOT / "tests" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = "|".join(path.stem for path in ROOT.glob("*.py"))

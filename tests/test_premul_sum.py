@@ -8,8 +8,8 @@ import torch.distributed as dist
 from launch import CPU, launch
 
 import device
-import flags
 import train
+from chores import flags
 
 
 def premul(factor):

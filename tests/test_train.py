@@ -24,10 +24,9 @@ import accumulate
 import checkpoint
 import data
 import device
-import flags
 import measure
-import report
 import train
+from chores import flags, report
 from model import ModelConfig, Transformer
 
 TWO_RANKS = ("torchrun", "--nproc-per-node", 2, "train.py")
@@ -171,9 +170,9 @@ def test_the_memory_line_is_what_a_step_really_holds(layout):
 
 
 def test_no_chore_imports_train_py():
-    for name in ("flags", "report", "run"):
-        text = (ROOT / f"{name}.py").read_text()
-        assert not re.search(r"^ *(from \.?train |(from \. )?import .*\btrain\b)", text, re.M), name
+    assert (chores := list(ROOT.glob("chores/*.py")))
+    for path in chores:
+        assert not re.search(r"^ *(from train |import .*\btrain\b)", path.read_text(), re.M), path
 
 
 def filters_added_by_a_run():

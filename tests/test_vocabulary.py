@@ -16,8 +16,8 @@ import data
 import measure
 import model_parallel
 import parallel
-import report
 import train
+from chores import report
 from model import TP_PLAN, TP_PLAN_MLP, ModelConfig, Transformer
 
 PLAN = {"0": "vocabulary", "1": "vocabulary"}

@@ -16,12 +16,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import accumulate
 import checkpoint
 import device
-import flags
 import measure
 import model_parallel
 import parallel
 import train
 import zero
+from chores import flags
 from model import EXPERTS, TP_PLAN, TP_PLAN_MLP, ModelConfig, Transformer
 
 

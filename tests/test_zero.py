@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 import accumulate
 import device
-import flags
 import train
+from chores import flags
 from zero import ZeroOptimizer, apply_zero3
 
 

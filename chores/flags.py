@@ -15,16 +15,12 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 
-if TYPE_CHECKING or not __package__:  # run from a checkout
-    from data import Corpus
-    from model import ModelConfig
-else:  # installed
-    from .data import Corpus
-    from .model import ModelConfig
+from data import Corpus
+from model import ModelConfig
 
 STRATEGIES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2")
 SHARDS_WEIGHTS = ("zero3", "fsdp1", "fsdp2")

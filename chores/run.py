@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -25,14 +25,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException as CompileError  # has no public name
 
-if TYPE_CHECKING or not __package__:  # run from a checkout
-    import accumulate, checkpoint, data, device, flags
-    from model import ModelConfig
-    from report import METRICS, say
-else:  # installed
-    from . import accumulate, checkpoint, data, device, flags
-    from .model import ModelConfig
-    from .report import METRICS, say
+import accumulate
+import checkpoint
+import data
+import device
+from chores import flags
+from chores.report import METRICS, say
+from model import ModelConfig
 
 # Starting
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
-if TYPE_CHECKING or not __package__:  # run from a checkout
-    import cost, data, device, flags, parallel
-    from model import ModelConfig
-else:  # installed
-    from . import cost, data, device, flags, parallel
-    from .model import ModelConfig
+import cost
+import data
+import device
+import parallel
+from chores import flags
+from model import ModelConfig
 
 METRICS = "metrics.jsonl"  # in --out
 PLAIN_EVERY = 25  # steps between lines, where the output is no terminal
