@@ -44,7 +44,7 @@ import device
 import measure
 import parallel
 import train
-from chores import flags, run
+from chores import errors, flags, hf_config, reading, resuming, starting
 from chores.report import cost_shape
 from model import Block, Experts, ModelConfig, Transformer
 
@@ -232,7 +232,7 @@ def show_compare(report: Report) -> str:
 
 def trace(config: flags.Config, where: torch.device) -> list[Report]:
     """What this rank does in one step: each block's forward and backward, and each collective."""
-    corpus = run.read_data(config)
+    corpus = reading.read_data(config)
     job = train.build_job(config, where)
     for step in (1, 2):  # wrappers settle their order and their buckets in the first two
         job.step(step, corpus.batch(step, config.batch_size, config.seed))
@@ -392,6 +392,7 @@ def step_on_fake_tensors(config: flags.Config, progress: tqdm) -> Report:
 
     job = train.build_job(config, torch.device("cpu"), dry_run=True)
     rounds, size = config.micro_batches(device.world_size())
+    sync = train.sync_mode(config)
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:
         choices //= config.tp
@@ -411,7 +412,7 @@ def step_on_fake_tensors(config: flags.Config, progress: tqdm) -> Report:
 
     def run_micro_batches(count: int, after_each: Callable[[], None]) -> None:
         for index in range(count):
-            with accumulate.gradient_sync(job.model, None, config.sync, is_last=index == count - 1):
+            with accumulate.gradient_sync(job.model, None, sync, is_last=index == count - 1):
                 tokens = torch.zeros(size, config.seq_len, dtype=torch.long)
                 job.summed_loss({"inputs": tokens, "labels": tokens}).backward()
             after_each()
@@ -537,7 +538,7 @@ def cost_layout(config: flags.Config, ranks: int) -> cost.Layout:
         replicas=config.replicas,
         recompute="full" if config.recompute == "reentrant" else config.recompute,
         sequence_parallel=config.sequence_parallel,
-        grad_sync=config.sync,
+        grad_sync=train.sync_mode(config),
         reshard_after_forward=config.reshard_after_forward,
         dtype=config.dtype or "bfloat16",  # as train.py chooses on an accelerator
         reduce_dtype=config.reduce_dtype,
@@ -739,7 +740,7 @@ def show_choose(found: Report) -> str:
 # The command line
 
 # The flags that change a command's answer. It accepts the rest of a train.py command too.
-ESTIMATED = [*LAYOUT_FLAGS, *flags.SIZES, "tie_embeddings", "seq_len", "batch_size", "dtype"]
+ESTIMATED = [*LAYOUT_FLAGS, *hf_config.SIZES, "tie_embeddings", "seq_len", "batch_size", "dtype"]
 ESTIMATED += ["reduce_dtype", "resume"]
 DRY_RUN = [*ESTIMATED, "experts", "top_k", "ep", "dropout", "forward_prefetch", "backward_prefetch"]
 
@@ -767,7 +768,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             command.add_argument("--tokens", type=positive, help="to train on, such as 1e12")
         if name in ("dry-run", "time", "choose"):
             command.add_argument("--config", metavar="FILE", help="a Hugging Face config.json")
-            flags.add_flags(command, shown=DRY_RUN if name == "dry-run" else ESTIMATED)
+            shown = DRY_RUN if name == "dry-run" else ESTIMATED
+            for field_name, flag in flags.add_flags(command).items():
+                if field_name not in shown:
+                    flag.help = argparse.SUPPRESS
     flags.add_flags(commands["trace"])
     commands["compare"].add_argument("--device", choices=("cpu", "cuda", "npu"))
     commands["plan"].add_argument("--params", type=positive, required=True, help="such as 7.5e9")
@@ -793,7 +797,7 @@ def with_model_config(args: argparse.Namespace, given: Report) -> Report:
             "a config.json doesn't say how large a step is, so give --batch-size and --seq-len"
         )
     seq_len, is_dry_run = given.get("seq_len", flags.Config.seq_len), args.command == "dry-run"
-    model = flags.read_model_config(args.config, seq_len, allow_experts=is_dry_run)
+    model = hf_config.read_model_config(args.config, seq_len, allow_experts=is_dry_run)
     head_dim = model.pop("head_dim", 0)
     if head_dim and is_dry_run:
         raise ValueError(
@@ -814,7 +818,7 @@ def answer(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
     given = {one.name: getattr(args, one.name) for one in fields(flags.Config) if one.name in args}
     if getattr(args, "config", None) is not None:
         given = with_model_config(args, given)
-    config, manifest = run.configure(given)
+    config, manifest = resuming.configure(given)
     if (config.resume or manifest) and not (manifest and "dim" in manifest["settings"]):
         raise ValueError(f"there is no checkpoint of train.py in {config.resume or config.out}")
     if args.command == "dry-run":
@@ -826,14 +830,14 @@ def answer(args: argparse.Namespace) -> tuple[Any, Callable[[Any], str]]:
     if args.command == "choose":
         return choose(config, given, args), show_choose
     where = device.pick_device(config.device)
-    with run.connect(config, where):
+    with starting.connect(config, where):
         if args.command == "trace":
             return trace(config, where), show_trace
         return compare(where), show_compare
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with run.error_exits(), run.checking_input():
+    with errors.error_exits(), errors.checking_input():
         args = parse(sys.argv[1:] if argv is None else argv)
         report, show = answer(args)
     if int(os.environ.get("RANK", 0)) != 0:
@@ -842,7 +846,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.command == "compare":
         wrong = [name for name, row in report["layouts"].items() if not row["agrees"]]
         if wrong:
-            run.refuse(f"these layouts disagree with one process: {', '.join(wrong)}")
+            errors.refuse(f"these layouts disagree with one process: {', '.join(wrong)}")
 
 
 # Printing

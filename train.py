@@ -5,8 +5,8 @@
     torchrun --nproc-per-node 4 train.py --experts 4 --tp 2 --ep 2
 
 From the top: `train` is the loop, `Job.step` is one optimizer step, and `build_model` and
-`apply_strategy` apply the techniques in order. You can stop there. The chores are in three files:
-flags.py has the settings, run.py starts, resumes, saves and stops, and report.py prints and logs.
+`apply_strategy` apply the techniques in order. You can stop there. The flags, the printing,
+and how a run starts, resumes and stops are in the folder chores/, which you need not read.
 
 A layout is a way to spread the work over the ranks, and it never changes the maths. With one seed,
 every layout starts from the same weights, sees the same batches and gets the same gradients.
@@ -18,6 +18,7 @@ from chores import ctrl_c  # noqa: F401 (it must come before torch)
 # isort: split
 import math
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -35,18 +36,19 @@ import model as toy
 import model_parallel
 import parallel
 import zero
-from chores import flags, report, run
+from chores import errors, flags, reading, report, resuming, saving, starting, stopping
 
 
 def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> None:
     config, model = job.config, job.model
-    settings = run.settings_of(config, corpus, job.dtype)
-    saver = run.Saver(config, settings, model, job.optimizer, job.loss_scale)
+    settings = saving.settings_of(config, corpus, job.dtype)
     done, seen = 0, 0  # the steps that are done, and the sequences that they have trained on
     if resume_from:
-        done, seen = resume(job, saver, resume_from)
+        done, seen = resume(job, resume_from, settings)
+    dtype_name = config.dtype_on(job.device.type)
+    divergence = stopping.Divergence(config.steps, dtype_name, job.loss_scale, config.out)
     with (
-        run.stop_signals(job.device) as vote_to_stop,
+        stopping.on_signals(job.device) as vote_to_stop,
         report.step_log(config, job.device, done) as log,
     ):
         for step in range(done + 1, config.steps + 1):
@@ -54,15 +56,20 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
                 start = time.perf_counter()
                 batch = corpus.batch_after(seen, config.batch_size, config.seed)  # all ranks' data
                 metrics = job.step(step, batch)
-                stopping = vote_to_stop()  # its answer also waits for the device to finish the step
+                must_stop = vote_to_stop()  # it also waits for the device to finish the step
                 metrics["seconds"] = time.perf_counter() - start
             seen += config.batch_size
             metrics["epoch"] = seen / corpus.sequences_in_epoch
             if config.eval_batches and config.is_due(step, config.eval_every):
                 metrics["validation_loss"] = report.validate(config, corpus, model, job.batch_loss)
             log(metrics)
-            saver.after_step(metrics, seen, stopping)
-            if stopping:
+
+            is_finite = divergence.check(step, metrics["loss"], metrics["skipped"])
+            if config.out and is_finite and (must_stop or config.is_due(step, config.save_every)):
+                settings["sequences_seen"] = seen
+                saving.save(config, step, model, job.optimizer, job.loss_scale, settings)
+            if must_stop:
+                stopping.say_stopped(config, step, is_finite)
                 return
     finish(job, corpus, done)
 
@@ -88,9 +95,9 @@ class Job:
     def step(self, step: int, batch: Mapping[str, Tensor]) -> dict[str, Any]:
         """One optimizer step on the global batch, which is all ranks' data. Returns its metrics."""
         config, group = self.config, self.meshes.batch_group
-        run.seed_dropout(config, step, group)
+        seed_dropout(config, step, group)
         for param_group in self.optimizer.param_groups:
-            param_group["lr"] = config.learning_rate(step)
+            param_group["lr"] = learning_rate(config, step)
 
         # Forward and backward on each micro-batch, then clip, then update.
         result = accumulate.train_step(
@@ -99,12 +106,12 @@ class Job:
             self.micro_batches(batch),
             self.summed_loss,
             group=group,
-            sync=config.sync,
+            sync=sync_mode(config),
             max_norm=config.clip or math.inf,
             loss_scale=self.loss_scale,
         )
 
-        metrics = {"step": step, **asdict(result), "lr": config.learning_rate(step)}
+        metrics = {"step": step, **asdict(result), "lr": learning_rate(config, step)}
         if self.expert_counts:
             metrics["expert_load"] = report.expert_load(self.expert_counts, group)
             self.expert_counts.clear()
@@ -147,6 +154,42 @@ class Job:
             return self.model(inputs)
         with torch.autocast(self.device.type, self.dtype):
             return self.model(inputs)
+
+
+def learning_rate(config: flags.Config, step: int) -> float:
+    """A linear warm-up, and then a cosine down to a tenth.
+
+    The rate follows from the step alone, so a checkpoint needs no state of a scheduler.
+    """
+    if step <= config.warmup:
+        return config.lr * step / config.warmup
+    fraction = (step - config.warmup) / max(1, config.steps - config.warmup)
+    return config.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * fraction)) / 2)
+
+
+def sync_mode(config: flags.Config) -> str:
+    """Which of a step's micro-batches reduce their gradients, unless --grad-sync says.
+
+    To reduce only after the last micro-batch sends least. But until then, a rank must add up full
+    gradients. So we put a reduction off only where that takes no more memory.
+    """
+    if config.grad_sync:
+        return config.grad_sync
+    if config.strategy == "fsdp2" and config.replicas > 1:
+        return "replicas-last"  # HSDP's all-reduce can wait, since the shards add up meanwhile
+    if config.strategy == "fsdp1" and config.offload:
+        return "last"  # FSDP1 would keep only its latest reduction, and lose the earlier ones
+    if config.shards_weights or config.strategy == "zero2":
+        return "every"  # these keep no full gradients
+    return "last"  # DDP and stage 1 hold full gradients anyway
+
+
+def seed_dropout(config: flags.Config, step: int, batch_group: dist.ProcessGroup) -> None:
+    """Seeds from the step, so that a checkpoint needs no generator state."""
+    # Tensor-parallel ranks have the same tokens and must drop the same features, so they share a
+    # seed. Under sequence parallelism, each of them has its own tokens again.
+    stream = device.rank() if config.sequence_parallel else batch_group.rank()
+    torch.manual_seed(zlib.crc32(f"{config.seed} {step} {stream}".encode()))
 
 
 # The wiring
@@ -313,14 +356,14 @@ def first_weights(config: flags.Config, resumes: bool) -> dict[str, Tensor] | No
             shapes = toy.Transformer(config.shape).state_dict()
         return {name: torch.zeros(()).expand_as(tensor) for name, tensor in shapes.items()}
     if config.init_from:
-        return run.read_weights(config.init_from, config.shape)
+        return reading.read_weights(config.init_from, config.shape)
     return None
 
 
 # Before and after the loop
 
 
-def resume(job: Job, saver: run.Saver, path: Path) -> tuple[int, int]:
+def resume(job: Job, path: Path, settings: Mapping[str, Any]) -> tuple[int, int]:
     """Loads a checkpoint. Returns how many steps are done, and how many sequences are seen."""
     config = job.config
     if config.strategy == "ddp":
@@ -328,7 +371,9 @@ def resume(job: Job, saver: run.Saver, path: Path) -> tuple[int, int]:
         # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
         tokens = torch.zeros(config.batch_size, config.seq_len, dtype=torch.long)
         job.step(1, {"inputs": tokens, "labels": tokens})
-    return saver.load(path)
+    return resuming.load(
+        path, config, job.model, job.optimizer, job.loss_scale, settings, learning_rate
+    )
 
 
 def finish(job: Job, corpus: data.Corpus, done: int) -> None:
@@ -345,11 +390,13 @@ def finish(job: Job, corpus: data.Corpus, done: int) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with run.error_exits(), run.start(argv) as (config, corpus, where, resume_from):
-        with run.checking_input():
+    with errors.error_exits(), starting.start(argv) as (config, corpus, where, resume_from):
+        with errors.checking_input():
             job = build_job(config, where, resumes=resume_from is not None)
             flags.check_corpus(config, corpus)
-        report.describe(config, corpus, job.meshes, job.model, job.parameter_count)
+        report.describe(
+            config, corpus, job.meshes, job.model, job.parameter_count, sync_mode(config)
+        )
         train(job, corpus, resume_from)
 
 

@@ -7,12 +7,11 @@ sentence that gives the cause and the fix.
 
 import argparse
 import difflib
-import json
 import math
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args
@@ -206,19 +205,6 @@ class Config:
         return ModelConfig(**sizes)
 
     @property
-    def sync(self) -> str:
-        """--grad-sync, or else the mode that defers most without holding more gradient memory."""
-        if self.grad_sync:
-            return self.grad_sync
-        if self.strategy == "fsdp2" and self.replicas > 1:
-            return "replicas-last"
-        if self.strategy == "fsdp1" and self.offload:  # "every" would lose gradients
-            return "last"
-        if self.shards_weights or self.strategy == "zero2":  # no full gradient to accumulate in
-            return "every"
-        return "last"
-
-    @property
     def shards_weights(self) -> bool:
         is_no_shard = (self.fsdp1_sharding or "").upper() == "NO_SHARD"
         return self.strategy in SHARDS_WEIGHTS and not is_no_shard
@@ -230,13 +216,6 @@ class Config:
         native_only = {"including_emulation": False} if device_type == "cuda" else {}
         has_bf16 = torch.get_device_module(device_type).is_bf16_supported(**native_only)
         return "bfloat16" if has_bf16 else "float32"
-
-    def learning_rate(self, step: int) -> float:
-        """A linear warm-up, and then a cosine down to a tenth."""
-        if step <= self.warmup:
-            return self.lr * step / self.warmup
-        fraction = (step - self.warmup) / max(1, self.steps - self.warmup)
-        return self.lr * (0.1 + 0.9 * (1 + math.cos(math.pi * fraction)) / 2)
 
     def is_due(self, step: int, every: int) -> bool:
         """For --save-every and --eval-every. The last step is always due."""
@@ -445,8 +424,9 @@ class Parser(argparse.ArgumentParser):
         return known
 
 
-def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = None) -> None:
-    """With `shown`, --help lists only those fields' flags, though all are accepted."""
+def add_flags(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """Adds a flag for each field of `Config`, and returns them by the fields' names."""
+    added = {}
     for one in fields(Config):
         rules = one.metadata
         if "title" in rules:
@@ -458,8 +438,6 @@ def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = N
             text += f" (at most {rules['most']:,})"
         if one.default is not None:
             text += f" (default: {one.default})"
-        if shown is not None and one.name not in shown:
-            text = argparse.SUPPRESS
         kind: Any = (get_args(one.type) or [one.type])[0]  # the int of `int | None`
         options: dict[str, Any]
         if kind is bool:
@@ -472,7 +450,10 @@ def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = N
             options = {"nargs": "?", "const": "", "metavar": "PATH"}
         else:
             options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
-        section.add_argument(spelling(one.name), default=argparse.SUPPRESS, help=text, **options)
+        added[one.name] = section.add_argument(
+            spelling(one.name), default=argparse.SUPPRESS, help=text, **options
+        )
+    return added
 
 
 def _strategy(name: str) -> str:
@@ -494,53 +475,3 @@ def parse_given(argv: Sequence[str] | None) -> dict[str, Any]:
 
 def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-# From a Hugging Face config.json to the model's flags, for explain.py
-
-SIZES = {
-    "vocab_size": "vocab_size",
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "hidden": "intermediate_size",
-}
-EXPERT_SIZES = {"experts": "num_local_experts", "top_k": "num_experts_per_tok"}  # Mixtral's
-# These differ from model.py only in biases, norms and positions, which cost next to nothing.
-LIKE_LLAMA = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "olmo", "olmo2", "granite")
-
-
-def read_model_config(path: str, seq_len: int, allow_experts: bool) -> dict[str, Any]:
-    try:
-        found = json.loads(Path(path).read_bytes())
-        found = {name: value for name, value in found.items() if value is not None}
-    except (ValueError, AttributeError) as error:
-        raise ValueError(f"{path} is not a model's config.json ({error})") from None
-
-    def require(is_met: bool, name: str) -> None:
-        if not is_met:
-            what = f"{name} {found[name]!r:.40}" if name in found else f"no {name}"
-            raise ValueError(f"{path} has {what}, so it is not a model of our shape")
-
-    has_experts = allow_experts and found.get("model_type") == "mixtral"
-    sizes = SIZES | EXPERT_SIZES if has_experts else SIZES
-    for name in found:
-        if re.search("expert|lora_rank|(text|vision)_config", name) and name not in sizes.values():
-            require(not found[name], name)
-    found.setdefault("num_key_value_heads", found.get("num_attention_heads"))
-    for name in sizes.values():
-        require(type(found.get(name)) is int and found[name] > 0, name)
-    given = {ours: found[theirs] for ours, theirs in sizes.items()}
-    given["tie_embeddings"] = found.get("tie_word_embeddings", False)
-
-    if found.get("head_dim") not in (None, given["dim"] / given["heads"]):
-        require(type(found["head_dim"]) is int and found["head_dim"] > 0, "head_dim")
-        given["head_dim"] = found["head_dim"]  # a flag of explain.py, but not of train.py
-
-    window = found.get("sliding_window") if found.get("use_sliding_window", True) else None
-    require(found.get("hidden_act", "silu") == "silu", "hidden_act")
-    require(not window or (type(window) is int and window >= seq_len), "sliding_window")
-    require(found.get("model_type", "llama") in LIKE_LLAMA, "model_type")
-    require(type(given["tie_embeddings"]) is bool, "tie_word_embeddings")
-    return given

@@ -52,9 +52,14 @@ def say(text: str) -> None:
 
 
 def describe(
-    config: flags.Config, corpus: data.Corpus, meshes: parallel.Meshes, model: nn.Module, count: int
+    config: flags.Config,
+    corpus: data.Corpus,
+    meshes: parallel.Meshes,
+    model: nn.Module,
+    count: int,
+    sync: str,
 ) -> None:
-    """`count` is that of the whole model's parameters."""
+    """`count` is that of the whole model's parameters, and `sync` is the mode of --grad-sync."""
     ranks, kind = device.world_size(), meshes.data.device_type
     mesh, units = f"data {ranks}", "the whole model"
     if config.shards_weights:
@@ -80,7 +85,7 @@ def describe(
     say(f"units       {units}")
     say(f"parameters  {count:,} in all, {sum(weight.numel() for weight in held):,} on rank 0")
     say(f"memory      {terms} = {total:,.1f} MB on rank 0, of {unsharded:,.1f} MB unsharded")
-    if config.sync == "last" and gradients < 4 * count:
+    if sync == "last" and gradients < 4 * count:
         full = f"{4 * count / 1e6:,.1f} MB"
         say(f"            and, by --grad-sync last, up to {full} of full gradients as they add up")
     describe_data(corpus)

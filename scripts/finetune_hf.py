@@ -35,7 +35,14 @@ import checkpoint
 import data
 import device
 import parallel
-from chores import flags, report, run
+from chores import (
+    errors,
+    flags,
+    output,
+    report,
+    resuming,
+    stopping,
+)
 from chores.report import say
 from model_parallel import summed_cross_entropy
 
@@ -86,8 +93,8 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
             say(f"validation  loss {loss:.6f} at step {step}")
 
     validate(done)
-    divergence = run.Divergence(args.steps, args.dtype, scale, args.checkpoints)
-    with run.stop_signals(where) as vote_to_stop:
+    divergence = stopping.Divergence(args.steps, args.dtype, scale, args.checkpoints)
+    with stopping.on_signals(where) as vote_to_stop:
         for step in range(done + 1, args.steps + 1):
             batch = device.to_device(dataset.batch_after(seen), where)
             seen += args.batch_size
@@ -106,16 +113,16 @@ def finetune(args: argparse.Namespace, where: torch.device) -> None:
                 give_verdict(result.loss, expected, TOLERANCES[args.dtype])
 
             is_finite = divergence.check(step, result.loss, result.skipped)
-            stopping = vote_to_stop()
+            must_stop = vote_to_stop()
             is_due = step % args.save_every == 0 or step == args.steps
-            if is_finite and (is_due or stopping):
+            if is_finite and (is_due or must_stop):
                 settings = {name: vars(args)[name] for name in SAVED} | {"sequences_seen": seen}
                 extra = dataclasses.asdict(scale) if scale else None
                 path = checkpoint.save(
                     args.checkpoints, step, model, optimizer, keep=1, settings=settings, extra=extra
                 )
                 say(f"saved {path}")
-            if stopping:
+            if must_stop:
                 say(f"stopped by a signal after step {step}, so go on with --resume")
                 return
             if is_due:
@@ -183,7 +190,7 @@ def give_verdict(ours: float, plain: float, tolerance: float) -> None:
     say(f"plain transformers  loss {plain:.6f}")
     # A loss near 0 is the difference of two logits, so its rounding error doesn't shrink with it.
     if not math.isclose(ours, plain, rel_tol=tolerance, abs_tol=tolerance):
-        raise run.Refusal(
+        raise errors.Refusal(
             f"the check failed: our loss is {ours:.6f} and a plain model's is {plain:.6f}, so this "
             "model can't be trusted to this script with these flags"
         )
@@ -255,7 +262,7 @@ def find_checkpoint(args: argparse.Namespace) -> Path | None:
     if args.resume:
         context = f"cannot move the checkpoint from {args.out} to {args.checkpoints}"
         checkpoint.on_main(context, lambda: move_earlier_checkpoints(args.out, args.checkpoints))
-    latest = run.find_latest(args.checkpoints) if args.resume else None
+    latest = resuming.find_latest(args.checkpoints) if args.resume else None
     for folder in (args.out, args.checkpoints):
         if not latest and any(folder.glob("[!.]*")):
             raise ValueError(
@@ -281,17 +288,17 @@ def resume_data(args: argparse.Namespace, loaded: checkpoint.Loaded, dataset: Da
         if before[name] != vars(args)[name]:
             say(f"warning: {flags.spelling(name)} was {before[name]} and is now {vars(args)[name]}")
     if dataset.corpus is None:  # a conversation is one sequence, whatever --seq-len is
-        return run.sequences_seen(loaded.step, before | {"seq_len": 1}, seq_len=1)
+        return resuming.sequences_seen(loaded.step, before | {"seq_len": 1}, seq_len=1)
 
     sources, seq_len = dataset.corpus.sources, dataset.corpus.seq_len
     is_from_earlier_release = "sequences_seen" not in loaded.settings  # it held no file out
     is_held_out_by_name = sources.unused or (sources.validation and not args.validation_data)
     if is_from_earlier_release and is_held_out_by_name:
-        say(f"warning: {args.data} {run.SPLIT_OTHERWISE}")
+        say(f"warning: {args.data} {resuming.SPLIT_OTHERWISE}")
     before["seq_len"] = before["seq_len"] or TEXT_SEQ_LEN
     if before["seq_len"] != seq_len:
-        say(f"warning: {run.NEW_ORDER}")
-    return run.sequences_seen(loaded.step, before, seq_len)
+        say(f"warning: {resuming.NEW_ORDER}")
+    return resuming.sequences_seen(loaded.step, before, seq_len)
 
 
 def parse() -> argparse.Namespace:
@@ -321,7 +328,9 @@ def parse() -> argparse.Namespace:
     checkpoints = args.checkpoints or Path(f"{out}-checkpoints")
     if checkpoints.resolve().is_relative_to(out):
         parser.error("--checkpoints must be outside --out")
-    if args.resume and (manifest := run.newest_manifest(checkpoints) or run.newest_manifest(out)):
+    if args.resume and (
+        manifest := resuming.newest_manifest(checkpoints) or resuming.newest_manifest(out)
+    ):
         saved = manifest["settings"]
         parser.set_defaults(**{name: saved[name] for name in SAVED if name in saved})
         args = parser.parse_args()
@@ -338,9 +347,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    with run.error_exits(), run.checking_input():
+    with errors.error_exits(), errors.checking_input():
         where = device.pick_device(args.device)
-        with device.process_group(where), run.claim(args.checkpoints):
+        with device.process_group(where), output.lock_folder(args.checkpoints):
             finetune(args, where)
 
 

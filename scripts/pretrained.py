@@ -18,7 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from chores import run
+from chores import (
+    reading,
+)
 from chores.report import say
 
 WEIGHTS = ["model.safetensors", "pytorch_model.bin"]  # in the order that transformers looks
@@ -144,5 +146,5 @@ def _blaming_lfs_pointers(name: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        run.check_no_lfs_pointer_in(Path(name))
+        reading.check_no_lfs_pointer_in(Path(name))
         raise

@@ -26,7 +26,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import checkpoint
 import data
 import device
-from chores import flags, report, run
+from chores import (
+    errors,
+    flags,
+    hf_config,
+    reading,
+    report,
+    resuming,
+)
 from model import ROPE_THETA, ModelConfig, Transformer
 from model_parallel import summed_cross_entropy
 
@@ -189,7 +196,7 @@ def _their_weights(trained: Trained) -> dict[str, Tensor]:
 
 def _their_config(trained: Trained) -> dict[str, Any]:
     shape = trained.shape
-    config = {theirs: getattr(shape, ours) for ours, theirs in flags.SIZES.items()}
+    config = {theirs: getattr(shape, ours) for ours, theirs in hf_config.SIZES.items()}
     config |= {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -221,17 +228,19 @@ def _their_config(trained: Trained) -> dict[str, Any]:
 
 def load(path: Path, tokenizer_name: str | None) -> Trained:
     if path.is_dir():
-        path = run.find_start(str(path), out=None) or path  # of a run, its newest checkpoint
+        path = (
+            resuming.find_checkpoint(str(path), out=None) or path
+        )  # of a run, its newest checkpoint
         settings = checkpoint.read_manifest(path)["settings"]
     else:
-        weights, settings = run.read_export(str(path))
+        weights, settings = reading.read_export(str(path))
     if not all(size.name in settings for size in fields(ModelConfig)):
         raise ValueError(
             f"{path} doesn't record a shape of model.py. If it is an early export, give it to "
             "train.py's --init-from, with its shape's flags and --steps 1 --lr 0 --export NEW"
         )
     shape = ModelConfig(**{size.name: settings[size.name] for size in fields(ModelConfig)})
-    is_text = run.was_trained_on_text(settings)
+    is_text = reading.was_trained_on_text(settings)
     if is_text and tokenizer_name:
         raise ValueError(f"{path} was trained on the bytes of text, so drop --tokenizer")
     tokenizer = _load_tokenizer(tokenizer_name, shape.vocab_size) if tokenizer_name else None
@@ -297,7 +306,7 @@ def answer(args: argparse.Namespace) -> str:
 
 
 if __name__ == "__main__":
-    with run.error_exits(), run.checking_input():
+    with errors.error_exits(), errors.checking_input():
         try:
             report.say(answer(parse()))
         except ModuleNotFoundError as error:

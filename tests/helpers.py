@@ -65,7 +65,7 @@ def one_process(shape_fields, balance, scene):
             seen["routes"] = routes(batch["inputs"], routing)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM if step > 1 else 1e9)
         assert norm > MAX_NORM
-        optimizer.param_groups[0]["lr"] = parse(BASE.split()).learning_rate(step)
+        optimizer.param_groups[0]["lr"] = train.learning_rate(parse(BASE.split()), step)
         optimizer.step()
         seen["steps"].append([loss.item(), norm.item()])
     return seen | {"end": model.state_dict()}

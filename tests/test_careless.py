@@ -21,7 +21,13 @@ from launch import CPU, ROOT, finish, launch, run_script, start
 import checkpoint
 import device
 import explain
-from chores import flags, report, run
+from chores import (
+    errors,
+    flags,
+    output,
+    report,
+    stopping,
+)
 
 # Paths
 
@@ -158,7 +164,7 @@ def test_a_file_system_with_no_locks_and_no_folder_sync_still_works(tmp_path, mo
 
     monkeypatch.setattr(fcntl, "flock", lambda *_: fail(errno.ENOLCK))
     monkeypatch.setattr(os, "fsync", fsync)
-    with run.claim(tmp_path):
+    with output.lock_folder(tmp_path):
         path = checkpoint.save(tmp_path, 1, *small())
     assert checkpoint.find_latest(tmp_path) == path and "cannot lock" in capsys.readouterr().out
 
@@ -182,7 +188,7 @@ def test_a_closed_stdout_and_a_hangup_lose_nothing(tmp_path, make_stdout):
 def test_slurms_warning_is_heard_and_nohup_is_respected():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        with run.stop_signals(CPU) as vote_to_stop:
+        with stopping.on_signals(CPU) as vote_to_stop:
             assert signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL  # which would end the tests
             signal.raise_signal(signal.SIGHUP)
             assert not vote_to_stop()
@@ -414,7 +420,7 @@ def test_a_mishap_in_a_step_gets_one_sentence(tmp_path, mishap, sentence):
         "def rank_1_is_stuck():\n"
         "    while train.device.rank() == 1 and not os.path.exists(__file__ + '.ended'):\n"
         "        time.sleep(0.05)\n"
-        f"train.run.seed_dropout = lambda *_: {mishap}\n"
+        f"train.seed_dropout = lambda *_: {mishap}\n"
         "try:\n"
         "    train.main()\n"
         "finally:\n"
@@ -432,5 +438,5 @@ def test_a_mishap_in_a_step_gets_one_sentence(tmp_path, mishap, sentence):
     ],
 )
 def test_a_lack_of_memory_is_known_on_any_system(error):
-    with pytest.raises(SystemExit, match="ran out of memory"), run.error_exits():
+    with pytest.raises(SystemExit, match="ran out of memory"), errors.error_exits():
         raise error

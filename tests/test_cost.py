@@ -19,7 +19,11 @@ import device
 import explain
 import measure
 import train
-from chores import flags, report
+from chores import (
+    flags,
+    hf_config,
+    report,
+)
 from model import ModelConfig, Transformer
 
 H100 = cost.CLUSTERS["h100"]
@@ -387,11 +391,11 @@ def saved_config(folder, family, **changes):
         return folder / "config.json", transformers.AutoModelForCausalLM.from_config(config)
 
 
-@pytest.mark.parametrize("family", flags.LIKE_LLAMA)
+@pytest.mark.parametrize("family", hf_config.LIKE_LLAMA)
 def test_a_config_json_gives_a_model_with_the_same_matrices(tmp_path, family):
     changes = {"head_dim": 16, "pad_token_id": 0, "tie_word_embeddings": family == "qwen2"}
     file, theirs = saved_config(tmp_path, family, **changes)
-    ours = Transformer(ModelConfig(**flags.read_model_config(file, 64, allow_experts=True)))
+    ours = Transformer(ModelConfig(**hf_config.read_model_config(file, 64, allow_experts=True)))
     counts = [sum(p.numel() for p in one.parameters() if p.ndim > 1) for one in (ours, theirs)]
     assert counts[0] == counts[1]
 

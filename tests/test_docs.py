@@ -115,7 +115,7 @@ def test_what_a_page_names_exists(page):
         assert f"def {name}(" in tests
     for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    for name in re.findall(r"(?<!homework/)\b(?:scripts/|lessons/|tests/)?\w+\.py\b", text):
+    for name in re.findall(r"(?<!homework/)\b(?:chores/|scripts/|lessons/|tests/)?\w+\.py\b", text):
         is_on_the_page = f"```python\n# {name}\n" in text
         folders = (ROOT, ROOT / "lessons", ROOT / "scripts", page.parent)
         assert is_on_the_page or any((folder / name).exists() for folder in folders), name

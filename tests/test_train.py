@@ -141,9 +141,9 @@ def test_metrics_schedule_evaluation_and_profile(tmp_path):
 
 def announced_and_measured(layout):
     job = train.build_job(parse(f"--layers 2 {layout}".split()), CPU)
-    corpus, measured = data.load_corpus(None, 64), {}
+    corpus, measured, sync = data.load_corpus(None, 64), {}, train.sync_mode(job.config)
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        report.describe(job.config, corpus, job.meshes, job.model, job.parameter_count)
+        report.describe(job.config, corpus, job.meshes, job.model, job.parameter_count, sync)
     job.optimizer.register_step_post_hook(
         lambda *_: measured.update(measure.model_state(job.model, job.optimizer))
     )
@@ -170,7 +170,8 @@ def test_the_memory_line_is_what_a_step_really_holds(layout):
 
 
 def test_no_chore_imports_train_py():
-    assert (chores := list(ROOT.glob("chores/*.py")))
+    chores = list(ROOT.glob("chores/*.py"))
+    assert chores
     for path in chores:
         assert not re.search(r"^ *(from train |import .*\btrain\b)", path.read_text(), re.M), path
 
