@@ -159,9 +159,7 @@ def find_checkpoint(resume: str | None, out: str | None) -> Path | None:
 def find_latest(folder: str | Path) -> Path | None:
     """A run's newest undamaged checkpoint."""
     if found := checkpoint.list_checkpoints(folder):
-        reading.check_no_lfs_pointer_in(
-            found[0]
-        )  # or it would be passed over as damaged
+        reading.check_no_lfs_pointer_in(found[0])  # or it would be passed over as damaged
     return checkpoint.find_latest(folder, report=say)
 
 

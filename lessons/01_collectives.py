@@ -26,10 +26,9 @@ Ours for CPUs, gloo, runs a reduce-scatter as a whole all-reduce, at twice the i
 Assumes that the tensor has the same shape on every rank, and that it splits into N equal pieces.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import common, meters
 
 rank, N = common.start()  # calls dist.init_process_group, which connects the ranks
 common.require(N <= 9, "N must be at most 9, to give each rank its own digit in the sums")

@@ -6,8 +6,10 @@ One device takes too long over a batch. So each of N ranks keeps a copy of the m
 of the batch. The mean of their gradients is the gradient of the whole batch. Every rank applies
 that mean, so the copies stay equal (Li et al. 2020, "PyTorch Distributed", arXiv:2006.15704).
 
-Our model, in common.py, takes a batch of 96 tokens, each a vector, through 4 feed-forward blocks to
-logits. A block has 2 weight matrices, and when we count parameters we count the numbers in those.
+Our model is in support/common.py. It takes a batch of 96 tokens, each a vector, through 4
+feed-forward blocks to logits. A block has 2 weight matrices, and when we count parameters we count
+the numbers in those.
+
 Backward starts at block 4, so we can all-reduce its gradients while block 3 runs. Over time:
 
     plain        backward     4 3 2 1
@@ -23,11 +25,10 @@ Assumes equal weights at the start, equally many tokens on each rank, and that e
 (an unused one has no gradient, so its rank would miss an all-reduce).
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

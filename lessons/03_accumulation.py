@@ -21,11 +21,10 @@ It sends, in each step, one all-reduce of the token count and one of each gradie
 Assumes that the ranks have equally many sequences, and that the batch has at least one real token.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

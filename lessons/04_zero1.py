@@ -21,11 +21,10 @@ It sends, for each weight, one reduce-scatter and one all-gather in each step: a
 Assumes that N divides each weight's rows, that every weight is used, and that no token is padding.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import nn
 
 rank, N = common.start()

@@ -21,11 +21,10 @@ It sends as much as DDP if a step has one micro-batch. Each extra one adds half 
 Assumes that N divides each weight's rows, that every weight is used, and that no token is padding.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import nn
 
 rank, N = common.start()

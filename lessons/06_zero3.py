@@ -20,11 +20,10 @@ Assumes that N divides each weight's rows, that every weight is used, that no to
 that each block runs once in a forward and returns one tensor.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

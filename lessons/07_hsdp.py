@@ -19,11 +19,10 @@ It sends stage 3's traffic within its replica, and all-reduces each gradient sha
 Assumes two replicas, that S divides each weight's rows, and otherwise the same as lesson 6.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

@@ -21,10 +21,9 @@ Assumes a block with one input and one output, on the CPU, whose forward changes
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 
 common.start()

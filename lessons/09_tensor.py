@@ -23,11 +23,10 @@ Assumes that N divides the hidden features, no dropout, and no bias (g would add
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -22,11 +22,10 @@ Assumes one expert on each rank, one expert for each token, and equally many tok
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -21,10 +21,9 @@ Assumes that M is at least N, that all outputs have one shape, and that F and B 
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

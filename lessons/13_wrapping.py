@@ -28,10 +28,9 @@ Assumes that N divides each weight's rows.
 
 from collections.abc import Callable
 
-import common
-import meters
 import torch
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard

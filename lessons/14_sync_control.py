@@ -21,11 +21,10 @@ this short, our weights stay full, as in lesson 5, and are all-gathered once aft
 Assumes two replicas, that S divides each weight's rows, and that no token is padding.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

@@ -34,11 +34,10 @@ Assumes that N divides each weight's rows, and a caller that passes its argument
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

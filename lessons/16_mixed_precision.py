@@ -27,11 +27,10 @@ It sends gradients in 32 bits and weights in 16, and one vote for each try.
 Assumes that N divides each weight's rows, and that only the scale can make a gradient infinite.
 """
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -20,11 +20,10 @@ Assumes that both N and M divide each weight's rows, so that the index needs jus
 
 import math
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

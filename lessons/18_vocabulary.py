@@ -28,10 +28,9 @@ Assumes that N divides the vocabulary, and that no token is padding.
 import math
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -28,11 +28,10 @@ Our momentum is the plain kind. Real Muon uses Nesterov's, which changes nothing
 from collections.abc import Iterable
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -27,11 +27,10 @@ Assumes two stages, tp pairs, and that no token is padding.
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -23,11 +23,10 @@ Assumes equal layers, and that sending doesn't slow the computation.
 
 from collections.abc import Iterator
 
-import clocks
-import common
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import clocks, common
 from torch import Tensor
 
 rank, N = common.start()

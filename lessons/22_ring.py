@@ -29,12 +29,10 @@ Assumes that N divides the tensor's length.
 
 from typing import Any
 
-import clocks
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import clocks, common, meters
 from torch import Tensor
 
 rank, N = common.start()

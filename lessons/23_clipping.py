@@ -31,10 +31,9 @@ Assumes that all weights are sharded in the same way, and that S divides each we
 
 import math
 
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -31,11 +31,10 @@ Assumes that N divides the heads, H and the tokens, and that each head has its o
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

@@ -85,7 +85,7 @@ elif len(sys.argv) > 2:
         model, optimizer = build(where)
         train(model, optimizer, where, steps=int(sys.argv[1]), folder=Path(sys.argv[2]))
 else:  # in a script of your own, delete this branch
-    import bridge_checks
+    from support import bridge_checks
 
     bridge_checks.check_all(build, train, SHAPE, corpus, BATCH_SIZE, MICRO_BATCH_SIZE, MAX_NORM)
 

@@ -317,7 +317,7 @@ def test_an_all_reduce_that_nothing_waits_for_fails_every_time(tmp_path):
 )
 def test_a_call_that_one_rank_skips_ends_with_a_sentence(lesson, call, sentence, tmp_path):
     start = time.monotonic()
-    impatient = ("import common\n", "import common\ncommon.watchdog.PATIENCE = 4\n")
+    impatient = ("rank, N = common", "common.watchdog.PATIENCE = 4\nrank, N = common")
     out = fails(lesson, tmp_path, call, f"rank == 1 or {call}", *impatient)
     [line] = [line for line in out.splitlines() if "usually means" in line]
     assert re.search(f"{sentence}.* one rank skipped a collective", line)
@@ -326,9 +326,9 @@ def test_a_call_that_one_rank_skips_ends_with_a_sentence(lesson, call, sentence,
 
 def test_the_lesson_on_time_passes_on_a_busy_machine(tmp_path):
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    clocks = (FOLDER / "clocks.py").read_text()
+    clocks = (FOLDER / "support/clocks.py").read_text()
     late = "time.sleep(0.02 * dist.get_rank() + 0.01 + max(0,"
-    (tmp_path / "clocks.py").write_text(clocks.replace("time.sleep(max(0,", late))
+    (tmp_path / "support/clocks.py").write_text(clocks.replace("time.sleep(max(0,", late))
     out = passes(2, tmp_path / "21_time.py")
     assert min(map(int, re.findall(r"\(\+(\d+)%\)", out))) >= 10  # the wall clock is far off
 
@@ -375,8 +375,10 @@ def test_an_expert_with_no_tokens(tmp_path):
     router = "self.router = nn.Linear(WIDTH, experts, bias=False)"
     shun_expert_0 = "self.router.register_forward_hook(lambda m, x, y: y - 50 * torch.eye(4)[0])"
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    common = (FOLDER / "common.py").read_text().replace(router, f"{router}; {shun_expert_0}")
-    (tmp_path / "common.py").write_text(common)
+    common = (
+        (FOLDER / "support/common.py").read_text().replace(router, f"{router}; {shun_expert_0}")
+    )
+    (tmp_path / "support/common.py").write_text(common)
     assert "rank 0   [0, 0, 0, 0]" in passes(4, tmp_path / "10_experts.py")
 
 
@@ -411,18 +413,9 @@ def test_a_lesson_stands_on_raw_collectives_and_points_to_real_names(lesson):
     nodes = list(ast.walk(ast.parse(code)))
     imports = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
     imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    allowed = {"common", "meters", "torch", "torch.distributed", "torch.nn.functional"}
-    allowed.add("clocks")
+    allowed = {"support", "torch", "torch.distributed", "torch.nn.functional"}
     if lesson == "25_bridge":  # its point is the library files
-        allowed |= {
-            "accumulate",
-            "checkpoint",
-            "data",
-            "device",
-            "model",
-            "parallel",
-            "bridge_checks",
-        }
+        allowed |= {"accumulate", "checkpoint", "data", "device", "model", "parallel"}
     if lesson[:2] in ("13", "14", "15"):  # these are about torch's own FSDP
         allowed |= {f"torch.distributed.{name}" for name in ("device_mesh", "fsdp", "tensor")}
     assert {one for one in imports if one.split(".")[0] not in sys.stdlib_module_names} <= allowed

@@ -486,7 +486,7 @@ def test_the_capstone_takes_several_pairs_of_techniques_but_no_single_one(code, 
         ("meter.check_sent(", "False and meter.check_sent("),
         ("meter.steps()", "range(3)"),
         ("8 + 8 / N", "99"),
-        ("import common\n", "raise SystemExit\n"),
+        ("rank, N = common", "raise SystemExit\nrank, N = common"),
     ],
 )
 def test_a_file_without_its_checks_does_not_pass(old, new, mark):
@@ -511,7 +511,7 @@ def test_a_file_runs_by_itself_and_one_rank_stops_at_a_breakpoint(tmp_path):
     pause += "        common.seen = True; breakpoint()\n    assert weight.grad is not None"
     text = path.read_text().replace("    assert weight.grad is not None", pause)
     path.write_text(
-        text.replace("import common\n", "import common\ncommon.watchdog.PATIENCE = 2\n")
+        text.replace("rank, N = common", "common.watchdog.PATIENCE = 2\nrank, N = common")
     )
     typed = (
         "p rank * 111, weight.shape\nimport time; time.sleep(4)\ncontinue\n"  # past the patience

@@ -65,7 +65,7 @@ def prepare(ranks: int) -> None:
         env = {"OMP_NUM_THREADS": "1"} | os.environ
         sys.exit(subprocess.call([*torchrun, f"--nproc-per-node={ranks}", *sys.argv], env=env))
     sys.path.append(str(ROOT))  # for the library files
-    import meters
+    from support import meters
 
     def expect(what: str, *claim: Any) -> None:
         """An answer may need less than the lesson, but not skip an unshard or use fewer bits."""
@@ -247,10 +247,8 @@ def _rank(body: Callable, path: Path, folder: Path, env: dict[str, str]) -> None
 
 
 def _as_lesson(path: Path, progress: Callable[[], None], report: Callable[[str], None]) -> None:
-    import common
-    import meters
     import torch
-    import watchdog
+    from support import common, meters, watchdog
 
     def noting_progress(function: Callable) -> Callable:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -11,11 +11,10 @@ lists are yours, to use as you like.
 import math
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

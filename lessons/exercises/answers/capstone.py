@@ -26,12 +26,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import clocks
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import clocks, common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

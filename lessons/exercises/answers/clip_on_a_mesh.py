@@ -16,10 +16,9 @@ You may use just one collective, of a single number.
 
 import math
 
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

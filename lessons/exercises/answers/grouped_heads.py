@@ -14,11 +14,10 @@ for each case. F.scaled_dot_product_attention takes a single head in k and v for
 
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support import common, meters
 from torch import Tensor, nn
 
 rank, N = common.start()

@@ -9,11 +9,9 @@ Use only sends and receives, and N-1 sends over all the ranks.
 
 import math
 
-import clocks
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import clocks, common, meters
 from torch import Tensor
 
 rank, N = common.start()

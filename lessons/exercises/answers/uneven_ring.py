@@ -9,10 +9,9 @@ and each time at most the length / N numbers, rounded up.
 import math
 from typing import Any
 
-import common
-import meters
 import torch
 import torch.distributed as dist
+from support import common, meters
 from torch import Tensor
 
 rank, N = common.start()

@@ -26,12 +26,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import common
 import torch
 import torch.distributed as dist
-import watchdog
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import common, watchdog
 
 
 def expect(what: str, measured: float, formula: str, value: float) -> None:

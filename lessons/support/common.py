@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import diagnosis
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import watchdog
 from torch import Tensor, nn
+
+from support import diagnosis, watchdog
 
 STEPS = 3
 TOKENS = 96  # in a batch, over all ranks

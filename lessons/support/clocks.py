@@ -9,11 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import common
-import meters
 import torch.distributed as dist
-import watchdog
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import common, meters, watchdog
 
 
 def replay(

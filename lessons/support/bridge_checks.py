@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import common
-import diagnosis
-import meters
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import device
 from model import ModelConfig, Transformer
+from support import common, diagnosis, meters
 
 CPU = torch.device("cpu")
 

@@ -1,0 +1,1 @@
+"""The models, meters and checks that the lessons share. No technique is in here."""
