@@ -1,7 +1,7 @@
 """Estimates a training step's time and memory, from a model's shape, a layout and a cluster.
 
 This is plain arithmetic, with no torch. Read `estimate`, which is the formula, and then the classes
-that it takes. You can stop there: the rest works out its terms. Lesson 21 derives the main idea on
+that it takes. You can stop there: the rest works out its terms. Lesson 27 derives the main idea on
 a laptop, and docs/performance.md says how far it is from runs on real GPUs.
 
     import cost
@@ -134,7 +134,7 @@ class Layout:
     replicas: int = 1  # more than 1 is HSDP
     recompute: str = "none"  # or "selective", which keeps the matmuls' results, or "full"
     sequence_parallel: bool = True  # wherever tp is above 1
-    grad_sync: str | None = None  # as in lesson 14. None: defer whatever costs no memory.
+    grad_sync: str | None = None  # as in lesson 21. None: defer whatever costs no memory.
     reshard_after_forward: bool = True  # in stage 3
     dtype: str = "bfloat16"  # to compute in
     reduce_dtype: str = "float32"  # to reduce gradients in

@@ -11,7 +11,7 @@ each keeps only its part of the sequence there. The all-reduce then becomes a re
 pair, and an all-gather before the next.
 
 The embedding and the head can be split too, by the vocabulary. With long sequences that saves the
-most of all, since the loss can then be taken with no rank holding all the logits (lesson 18).
+most of all, since the loss can then be taken with no rank holding all the logits (lesson 24).
 `summed_cross_entropy` is that loss. It saves memory on a whole vocabulary too.
 
 Expert parallelism (EP) is for a mixture of experts, and gives each rank some of the experts. Their

@@ -188,7 +188,7 @@ def apply_prefetch(
 class Meshes:
     """A mesh is a grid of ranks with named axes. A collective runs along one axis.
 
-    FSDP and HSDP need only `data`. Here are lesson 7's ranks, as replicas 2 x shard 2:
+    FSDP and HSDP need only `data`. Here are lesson 9's ranks, as replicas 2 x shard 2:
 
                      shard 0    shard 1
         replica 0       0          1          0 and 1 each hold half of every weight: FSDP

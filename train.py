@@ -281,7 +281,7 @@ def shard_with_fsdp2(
     }
     if meshes.expert_data:  # under tp or ep, experts have a mesh of their own
         # An expert's gradient is a sum over all ranks' tokens, so it has its own divisor, as in
-        # lesson 10. The docstring of `apply_expert_fsdp` explains that, and the PREMUL_SUM patch.
+        # lesson 18. The docstring of `apply_expert_fsdp` explains that, and the PREMUL_SUM patch.
         parallel.apply_expert_fsdp(
             model,
             meshes.expert_data,

@@ -62,7 +62,7 @@ class ZeroOptimizer(Optimizer):
     """An `optimizer_class` with sharded state, for a model that is not wrapped in DDP.
 
     Both stages reduce-scatter in every backward, unless you use `no_sync`. Stage 1 is meant for
-    that, as in lesson 4, since it holds full gradients anyway. Stage 2 would lose its saving.
+    that, as in lesson 6, since it holds full gradients anyway. Stage 2 would lose its saving.
 
     `params` is the model, and all ranks then start from rank 0's parameters and buffers. Or it is
     parameters, or groups of them, and then you give the `model` too, for the sake of its buffers.
@@ -88,7 +88,7 @@ class ZeroOptimizer(Optimizer):
         self._shard(self.param_groups)
         if model is not None:
             _copy_from_rank_0(model.buffers(), group)
-        # The inner optimizer does the updates. Its parameters are our shards, as in lesson 4.
+        # The inner optimizer does the updates. Its parameters are our shards, as in lesson 6.
         self._inner = self._make_inner(_groups_of_shards(self))
         self.defaults = self._inner.defaults
         _take_back_from_inner(self)
@@ -200,7 +200,7 @@ def apply_zero3(
 
 
 class _Unit:
-    """What lesson 6 does for a block: unshard (all-gather), reshard (free) and reduce-scatter."""
+    """What lesson 8 does for a block: unshard (all-gather), reshard (free) and reduce-scatter."""
 
     def __init__(self, tag: int, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
         self.tag, self.mesh, self.dtype = tag, mesh, dtype

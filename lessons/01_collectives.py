@@ -20,7 +20,7 @@ those cuts the tensor into N pieces, and a rank sends N-1 pieces. So in an all-r
 less than twice the tensor, however many ranks there are.
 
 The output's "ideal" bytes are worked out in that way, from the collectives that we saw run. Only
-lesson 22, which builds a collective from single sends, can count them. A library may send more.
+lesson 4, which builds a collective from single sends, can count them. A library may send more.
 Ours for CPUs, gloo, runs a reduce-scatter as a whole all-reduce, at twice the ideal bytes.
 
 Assumes that the tensor has the same shape on every rank, and that it splits into N equal pieces.

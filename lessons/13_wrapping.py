@@ -1,8 +1,8 @@
-"""Lesson 13. Wrapping: torch's own FSDP, and why it may save little memory. After lesson 6.
+"""Lesson 13. Wrapping: torch's own FSDP, and why it may save little memory. After lesson 8.
 
     torchrun --nproc-per-node 4 lessons/13_wrapping.py
 
-torch has lesson 6 built in, twice (Zhao et al. 2023, arXiv:2304.11277). You must still say what a
+torch has lesson 8 built in, twice (Zhao et al. 2023, arXiv:2304.11277). You must still say what a
 unit is: the weights that are unsharded together. Each module that you wrap becomes a unit. If you
 wrap only the model, it is one unit, and all of it is unsharded at once. Here is what is full (#):
 
@@ -21,7 +21,7 @@ rows, as a DTensor: a shard that knows the full shape. A block's weights are `up
 
 A rank holds its shards, and at the peak one unit's full weights and gradients. If the unit is the
 whole model, those are 8 bytes per parameter, however many ranks there are.
-It sends what lesson 6 does. But FSDP keeps the outermost unit full from forward to backward, so a
+It sends what lesson 8 does. But FSDP keeps the outermost unit full from forward to backward, so a
 lone unit is all-gathered only once. (With a unit for each block, our outermost one is empty.)
 Assumes that N divides each weight's rows.
 """
@@ -48,7 +48,7 @@ def fsdp1(module: nn.Module) -> nn.Module:
 
 
 def fsdp2(module: nn.Module) -> nn.Module:
-    fully_shard(module, mesh=mesh)  # changes the module in place, by adding lesson 6's hooks
+    fully_shard(module, mesh=mesh)  # changes the module in place, by adding lesson 8's hooks
     return module
 
 

@@ -21,48 +21,48 @@ LESSONS = sorted(path.stem for path in FOLDER.glob("[0-9]*.py"))
 # Lines of output, worked out from each lesson's formulas. They show that its checks do run.
 PROMISED = {
     "01_collectives": ["rank 2   [3333]", "rank 1   [2, 20, 200, 2000]", "by all-reduce: 48,"],
-    "02_ddp": ["weights 4 + gradients 4 + Adam 8 = 16", "overlap a matmul: 7,"],
-    # For each of 4 tokens: 4 x (48 + 48) floats in the blocks, 3 x 24 between, and 24 for the loss.
-    "03_accumulation": ["activations: 7,680,"],
-    "04_zero1": [
-        "weights 4 + gradients 4 + Adam 2 = 10",
-        "ideal bytes sent by reduce-scatter: 27,648,",
-    ],
-    "05_zero2": ["weights 4 + gradients 1 + Adam 2 = 7", "at the peak: 7.5,"],
-    "06_zero3": ["weights 1 + gradients 1 + Adam 2 = 4", "by all-gather: 110,592,"],
-    "07_hsdp": ["weights 2 + gradients 2 + Adam 4 = 8", "over replicas: 18,432,"],
-    # Plain: 4 blocks x 96 tokens x 168 floats. Recompute: 24 floats, and the generator's 5 kB.
-    "08_recompute": ["plain: 258 kB", "with recompute: 57 kB", "and token: 8,"],
-    "09_tensor": ["weights 1 + gradients 1 + Adam 2 = 4", "by all-reduce: 96,768,"],
-    "10_experts": ["bytes held: 38,400,"],
-    "11_pipeline": [
-        "rank 0   FFFFFFFF......BBBBBBBB",
-        "rank 0   FFFF...BFBFBFBFB.B.B.B",
-        "rank 3   ...FBFBFBFBFBFBFBFB...",
-        "are held: [4 | 3 | 2 | 1] by rank,",
-    ],
-    "12_ring_attention": ["activations: 16,224,", "by send: 55,296,"],
-    "13_wrapping": ["at the peak: 4,", "at the peak: 1,", "of shape [576]", "DTensor of shape"],
-    "14_sync_control": ["over replicas: 55,296,", "at the peak: 2.5,", "at the peak: 4,"],
-    "15_premul_sum": ["with no patch: fails", "handled: 0,", "handled: 12,"],
-    "16_mixed_precision": ["in bf16: 256,", "weights 3 + gradients 2 + Adam 2 = 7"],
-    "17_resharding": ["in a file: 3,", "of 4: [2 | 2 | 2 | 0] by rank,", "on 3 ranks: equal"],
-    "18_vocabulary": ["largest tensor: 18,432,"],
-    "19_muon": ["in percent: 55.", "weights 4 + gradients 4 + Muon 1 = 9"],
-    "20_all_together": ["per parameter: 4,", "over dp: 9,216,"],
-    # With 24 tokens, f is 11.52 ms, g is 25.04 and a is 48.08. So 4 (3f + a), and then 6f + 4a.
-    "21_time": ["ideal ms: 330.6,", "ideal ms: 261.4,", "BANDWIDTH = 48"],
+    "03_ddp": ["weights 4 + gradients 4 + Adam 8 = 16", "overlap a matmul: 7,"],
     # 48 hops of 10 microseconds, or 6, and then 55,296 bytes at 10,000 a microsecond.
-    "22_ring": [
+    "04_ring": [
         "sends: 48,",
         "sends: 6,",
         "by send: 55,296,",
         "microseconds: 485.5,",
         "microseconds: 65.53,",
     ],
-    "23_clipping": ["all ranks: 2,", "all ranks: 1,", "all ranks: 1.41,", "number: 0,"],
-    "24_activations": ["x, middle: 6,", "attended: 6,", "product: 64,", "product: 16,"],
-    "25_bridge": ["step 4  loss", "micro-batches run: 4,", "at the update: 4,"],
+    # For each of 4 tokens: 4 x (48 + 48) floats in the blocks, 3 x 24 between, and 24 for the loss.
+    "05_accumulation": ["activations: 7,680,"],
+    "06_zero1": [
+        "weights 4 + gradients 4 + Adam 2 = 10",
+        "ideal bytes sent by reduce-scatter: 27,648,",
+    ],
+    "07_zero2": ["weights 4 + gradients 1 + Adam 2 = 7", "at the peak: 7.5,"],
+    "08_zero3": ["weights 1 + gradients 1 + Adam 2 = 4", "by all-gather: 110,592,"],
+    "09_hsdp": ["weights 2 + gradients 2 + Adam 4 = 8", "over replicas: 18,432,"],
+    "10_clipping": ["all ranks: 2,", "all ranks: 1,", "all ranks: 1.41,", "number: 0,"],
+    # Plain: 4 blocks x 96 tokens x 168 floats. Recompute: 24 floats, and the generator's 5 kB.
+    "12_recompute": ["plain: 258 kB", "with recompute: 57 kB", "and token: 8,"],
+    "13_wrapping": ["at the peak: 4,", "at the peak: 1,", "of shape [576]", "DTensor of shape"],
+    "14_resharding": ["in a file: 3,", "of 4: [2 | 2 | 2 | 0] by rank,", "on 3 ranks: equal"],
+    "15_bridge": ["step 4  loss", "micro-batches run: 4,", "at the update: 4,"],
+    "16_tensor": ["weights 1 + gradients 1 + Adam 2 = 4", "by all-reduce: 96,768,"],
+    "17_activations": ["x, middle: 6,", "attended: 6,", "product: 64,", "product: 16,"],
+    "18_experts": ["bytes held: 38,400,"],
+    "19_pipeline": [
+        "rank 0   FFFFFFFF......BBBBBBBB",
+        "rank 0   FFFF...BFBFBFBFB.B.B.B",
+        "rank 3   ...FBFBFBFBFBFBFBFB...",
+        "are held: [4 | 3 | 2 | 1] by rank,",
+    ],
+    "20_ring_attention": ["activations: 16,224,", "by send: 55,296,"],
+    "21_sync_control": ["over replicas: 55,296,", "at the peak: 2.5,", "at the peak: 4,"],
+    "22_premul_sum": ["with no patch: fails", "handled: 0,", "handled: 12,"],
+    "23_mixed_precision": ["in bf16: 256,", "weights 3 + gradients 2 + Adam 2 = 7"],
+    "24_vocabulary": ["largest tensor: 18,432,"],
+    "25_muon": ["in percent: 55.", "weights 4 + gradients 4 + Muon 1 = 9"],
+    "26_all_together": ["per parameter: 4,", "over dp: 9,216,"],
+    # With 24 tokens, f is 11.52 ms, g is 25.04 and a is 48.08. So 4 (3f + a), and then 6f + 4a.
+    "27_time": ["ideal ms: 330.6,", "ideal ms: 261.4,", "BANDWIDTH = 48"],
 }
 
 ALL_REDUCE_AND_CUT = (
@@ -81,71 +81,115 @@ POINTLESS = [
         "dist.reduce_scatter(piece, list(mine.chunk(N)))",
         "piece += summed[rank]",
     ),
-    ("02", "overlap a matmul", HOOK_OF_2, "dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG)"),
-    ("02", "overlap a matmul", HOOK_OF_2, f"{HOOK_OF_2}; in_flight.pop().wait()"),
-    ("02", "FLOPs", "(inputs.chunk(N)[rank]), labels.chunk(N)[rank]", "(inputs), labels"),
-    ("03", "activations", "inputs.split(SEQ), labels.split(SEQ)", "[inputs], [labels]"),
-    ("04", "by reduce-scatter", REDUCE_SCATTER, ALL_REDUCE_AND_CUT),
-    ("04", "FLOPs", MY_TOKENS, "common.batch(step)"),
-    ("05", "after backward", "weight.grad = None", "weight.grad.zero_()"),
-    ("05", "other tensors", "weight.grad = None", "weight.kept, weight.grad = weight.grad, None"),
+    ("03", "overlap a matmul", HOOK_OF_2, "dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG)"),
+    ("03", "overlap a matmul", HOOK_OF_2, f"{HOOK_OF_2}; in_flight.pop().wait()"),
+    ("03", "FLOPs", "(inputs.chunk(N)[rank]), labels.chunk(N)[rank]", "(inputs), labels"),
+    ("04", "sends", "    ring_all_reduce(bucket)", "    dist.all_reduce(bucket)"),
     (
-        "05",
+        "04",
+        "microseconds",
+        "    ring_all_reduce(bucket)",
+        "    [*map(ring_all_reduce, bucket.chunk(2))]",
+    ),
+    ("05", "activations", "inputs.split(SEQ), labels.split(SEQ)", "[inputs], [labels]"),
+    ("06", "by reduce-scatter", REDUCE_SCATTER, ALL_REDUCE_AND_CUT),
+    ("06", "FLOPs", MY_TOKENS, "common.batch(step)"),
+    ("07", "after backward", "weight.grad = None", "weight.grad.zero_()"),
+    ("07", "other tensors", "weight.grad = None", "weight.kept, weight.grad = weight.grad, None"),
+    (
+        "07",
         "other tensors",
         "weight.grad = None",
         "weight.kept, weight.grad = weight.grad + 0, None",
     ),
     (
-        "05",
+        "07",
         "after backward",
         "weight.register_post_accumulate_grad_hook(reduce_scatter_gradient)",
         "pass",
         "(loss / 2).backward()",
         "(loss / 2).backward(); [*map(reduce_scatter_gradient, model.parameters())]",
     ),
-    ("06", "after backward", "weight.untyped_storage().resize_(0)", "pass"),
+    ("08", "after backward", "weight.untyped_storage().resize_(0)", "pass"),
     (
-        "06",
+        "08",
         "at the peak",
         "        reshard(weight)\n    # The output",
         "        pass\n    # The output",
     ),
-    ("06", "after backward", "[rank].clone()", "[rank].repeat(N, 1)[: len(weight) // N]"),
+    ("08", "after backward", "[rank].clone()", "[rank].repeat(N, 1)[: len(weight) // N]"),
     (
-        "07",
+        "09",
         "over replicas",
         "    shard.grad = mean if",
         "    dist.all_reduce(mean, dist.ReduceOp.AVG, between_replicas)\n    shard.grad = mean if",
     ),
-    ("08", "after forward", "Recompute.apply(block, x)", "block(x)"),
-    ("08", "in backward", "for block in model:", "for block in [model]:"),
-    ("09", "by all-reduce", "g.apply(hidden @ down)", "g.apply(hidden @ down) + 0 * g.apply(x)"),
-    ("09", "after backward", "shard.clone() for shard", "shard for shard"),
-    ("10", "bytes held", "model.experts = torch.nn.ModuleList([expert])", "pass"),
     (
-        "11",
+        "10",
+        "of a single number",
+        "norm = global_norm(shards, group)",
+        "norm = math.hypot(*(global_norm([shard], group) for shard in shards))",
+    ),
+    ("10", "of a single number", "if dist.get_world_size(group) > 1:", "if True:"),
+    ("12", "after forward", "Recompute.apply(block, x)", "block(x)"),
+    ("12", "in backward", "for block in model:", "for block in [model]:"),
+    ("13", "at the peak", "if units == 4:", "if False:"),
+    ("14", "in a file", "shard.clone(),", "shard,"),
+    (
+        "14",
+        "files opened",
+        "    files = {",
+        '    everything = [torch.load(file) for file in folder.glob("*.pt")]\n    files = {',
+    ),
+    (
+        "15",
+        "while building",
+        "    model, materialize = device",
+        "    whole = Transformer(SHAPE)\n    model, materialize = device",
+    ),
+    ("15", "no recompute", 'parallel.apply_recompute(model, "full")', "pass"),
+    ("15", "at the update", "meshes(where.type)", "meshes(where.type, replicas=2)"),
+    ("15", "micro-batches run", "(batch, MICRO_BATCH_SIZE)", "(batch)"),
+    ("15", "FLOPs", "accumulate.split_batch(batch, MICRO_BATCH_SIZE)", "[batch, batch]"),
+    ("15", "micro-batches run", "latest = checkpoint.find_latest(folder)", "latest = None"),
+    ("16", "by all-reduce", "g.apply(hidden @ down)", "g.apply(hidden @ down) + 0 * g.apply(x)"),
+    ("16", "after backward", "shard.clone() for shard", "shard for shard"),
+    (
+        "17",
+        "x, middle",
+        'middle = x + g.apply(attended @ w["out"])',
+        'middle = (x + g.apply(attended @ w["out"])).repeat(sp, 1)[: len(x)]',
+    ),
+    (
+        "17",
+        "all the rest",
+        "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+        "(q @ k.mT / 3**0.5 + torch.full((96, 96), -torch.inf).triu(1)).softmax(-1) @ v",
+    ),
+    ("18", "bytes held", "model.experts = torch.nn.ModuleList([expert])", "pass"),
+    (
+        "19",
         "activations are held",
         '"F" * ahead + "FB" * (M - ahead) + "B" * ahead',
         '"F" * M + "B" * M',
     ),
-    ("11", "idle ticks", '"GPipe": "F" * M + "B" * M', '"GPipe": "FB" * M'),
-    ("12", "activations", "k, v = pass_on(k, v)", "k, v = vars(ctx)[hop] = pass_on(k, v)"),
+    ("19", "idle ticks", '"GPipe": "F" * M + "B" * M', '"GPipe": "FB" * M'),
+    ("20", "activations", "k, v = pass_on(k, v)", "k, v = vars(ctx)[hop] = pass_on(k, v)"),
     (
-        "12",
+        "20",
         "huge scores",
         "scores.logsumexp(dim=1, keepdim=True)",
         "scores.exp().sum(dim=1, keepdim=True).log()",
     ),
-    ("13", "at the peak", "if units == 4:", "if False:"),
-    ("14", "over shards", 'if mode == "last" and not is_last:', "if False:"),
+    ("21", "over shards", 'if mode == "last" and not is_last:', "if False:"),
     (
-        "15",
+        "22",
         "PREMUL_SUM\\(1/96\\)",
         "return original(output, input * factor, op=dist.ReduceOp.SUM, **options)",
         "original(output, input, op=dist.ReduceOp.SUM, **options); output *= factor; return",
     ),
     (
-        "16",
+        "23",
         "by reduce-scatter",
         "torch.empty_like(master)",
         "torch.empty_like(master).to(dtype)",
@@ -156,74 +200,30 @@ POINTLESS = [
         "mean / scale",
         "mean.float() / scale",
     ),
-    ("16", "the loss scale", "torch.float16, 5_600_000", "torch.float16, 1"),
-    ("16", "the loss scale", "labels) * scale)", "labels))", "mean / scale", "mean"),
-    ("16", "master weights", "master.to(dtype))\n", "master.copy_(master.to(dtype)).to(dtype))\n"),
-    ("17", "in a file", "shard.clone(),", "shard,"),
+    ("23", "the loss scale", "torch.float16, 5_600_000", "torch.float16, 1"),
+    ("23", "the loss scale", "labels) * scale)", "labels))", "mean / scale", "mean"),
+    ("23", "master weights", "master.to(dtype))\n", "master.copy_(master.to(dtype)).to(dtype))\n"),
     (
-        "17",
-        "files opened",
-        "    files = {",
-        '    everything = [torch.load(file) for file in folder.glob("*.pt")]\n    files = {',
-    ),
-    (
-        "18",
+        "24",
         "largest tensor",
         "    largest = logits",
         "    edges = (rank * ROWS, (N - 1 - rank) * ROWS)\n"
         "    whole = g.apply(torch.nn.functional.pad(logits, edges))\n"
         "    return torch.nn.functional.cross_entropy(whole, labels)\n    largest = logits",
     ),
-    ("18", "from -1000 to 1000", "logits = logits - largest[:, None]", "pass"),
-    ("19", "orthogonalized", "optimizer.step()", "optimizer.step(); [*map(orthogonalize, owners)]"),
-    ("20", "within a tp pair", "view(PP, DP, TP)", "view(TP, DP, PP).permute(2, 1, 0)"),
-    ("19", "by reduce", "dist.reduce(weight.grad, dst=owner)", "dist.all_reduce(weight.grad)"),
+    ("24", "from -1000 to 1000", "logits = logits - largest[:, None]", "pass"),
+    ("25", "orthogonalized", "optimizer.step()", "optimizer.step(); [*map(orthogonalize, owners)]"),
+    ("25", "by reduce", "dist.reduce(weight.grad, dst=owner)", "dist.all_reduce(weight.grad)"),
+    ("26", "within a tp pair", "view(PP, DP, TP)", "view(TP, DP, PP).permute(2, 1, 0)"),
     (
-        "20",
+        "26",
         "FLOPs|hidden",
         "tensor.chunk(DP)[replica].chunk(M)",
         "tensor.chunk(M)",
         "common.TOKENS // DP // M",
         "common.TOKENS // M",
     ),
-    ("21", "DDP, overlapped", "if not overlap:\n            in_", "if True:\n            in_"),
-    ("22", "sends", "    ring_all_reduce(bucket)", "    dist.all_reduce(bucket)"),
-    (
-        "22",
-        "microseconds",
-        "    ring_all_reduce(bucket)",
-        "    [*map(ring_all_reduce, bucket.chunk(2))]",
-    ),
-    (
-        "23",
-        "of a single number",
-        "norm = global_norm(shards, group)",
-        "norm = math.hypot(*(global_norm([shard], group) for shard in shards))",
-    ),
-    ("23", "of a single number", "if dist.get_world_size(group) > 1:", "if True:"),
-    (
-        "24",
-        "x, middle",
-        'middle = x + g.apply(attended @ w["out"])',
-        'middle = (x + g.apply(attended @ w["out"])).repeat(sp, 1)[: len(x)]',
-    ),
-    (
-        "24",
-        "all the rest",
-        "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
-        "(q @ k.mT / 3**0.5 + torch.full((96, 96), -torch.inf).triu(1)).softmax(-1) @ v",
-    ),
-    (
-        "25",
-        "while building",
-        "    model, materialize = device",
-        "    whole = Transformer(SHAPE)\n    model, materialize = device",
-    ),
-    ("25", "no recompute", 'parallel.apply_recompute(model, "full")', "pass"),
-    ("25", "at the update", "meshes(where.type)", "meshes(where.type, replicas=2)"),
-    ("25", "micro-batches run", "(batch, MICRO_BATCH_SIZE)", "(batch)"),
-    ("25", "FLOPs", "accumulate.split_batch(batch, MICRO_BATCH_SIZE)", "[batch, batch]"),
-    ("25", "micro-batches run", "latest = checkpoint.find_latest(folder)", "latest = None"),
+    ("27", "DDP, overlapped", "if not overlap:\n            in_", "if True:\n            in_"),
 ]
 
 
@@ -265,10 +265,10 @@ def test_a_lesson_on_the_ranks_that_it_names(lesson):
         assert line in out
 
 
-# Lessons 3 and 21 run on two ranks in tests of their own, below.
-@pytest.mark.parametrize("lesson", [one for one in LESSONS if one[:2] not in ("03", "21")])
+# Lessons 5 and 27 run on two ranks in tests of their own, below.
+@pytest.mark.parametrize("lesson", [one for one in LESSONS if one[:2] not in ("05", "27")])
 def test_a_lesson_on_another_number_of_ranks(lesson):
-    passes({"07": 6, "14": 8, "20": 4, "23": 6}.get(lesson[:2], 2), FOLDER / f"{lesson}.py")
+    passes({"09": 6, "21": 8, "26": 4, "10": 6}.get(lesson[:2], 2), FOLDER / f"{lesson}.py")
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
@@ -277,10 +277,10 @@ def test_the_change_to_try_fails_the_check(lesson, tmp_path):
     old, new = re.search(r"Try: replace `(.+?)` with `(.+?)`", closing).groups()
     assert code.count(old) == 1
     out = fails(lesson, tmp_path, old, new)
-    if lesson == "16_mixed_precision":
+    if lesson == "23_mixed_precision":
         assert "out of step" in out
     else:
-        keeps_the_gradients = lesson[:2] in ("13", "14", "19", "21")
+        keeps_the_gradients = lesson[:2] in ("13", "21", "25", "27")
         assert ("DIFFERENT from one process" in out) != keeps_the_gradients, out
 
 
@@ -298,21 +298,21 @@ def test_every_lesson_has_such_an_edit():
 
 
 def test_a_wrong_gradient_gets_a_likely_cause(tmp_path):
-    out = fails("04_zero1", tmp_path, "dist.ReduceOp.AVG", "dist.ReduceOp.SUM")
+    out = fails("06_zero1", tmp_path, "dist.ReduceOp.AVG", "dist.ReduceOp.SUM")
     assert re.search("DIFFERENT.*4.0 times too large.*a sum where a mean belongs", out, re.S), out
 
 
 def test_an_all_reduce_that_nothing_waits_for_fails_every_time(tmp_path):
-    out = fails("02_ddp", tmp_path, "in_flight.pop().wait()", "in_flight.pop()")
+    out = fails("03_ddp", tmp_path, "in_flight.pop().wait()", "in_flight.pop()")
     assert "not waited for at the update: 8, BUT EXPECTED 0" in out
 
 
 @pytest.mark.parametrize(
     ("lesson", "call", "sentence"),
     [
-        ("04_zero1", "all_gather_weight(weight)", "out of step: .* line .* of changed.py"),
-        ("07_hsdp", "dist.all_reduce(shard.grad,", "has waited 4 seconds"),  # in a group of two
-        ("11_pipeline", "send(x.grad, rank - 1)", "has waited 4 seconds"),
+        ("06_zero1", "all_gather_weight(weight)", "out of step: .* line .* of changed.py"),
+        ("09_hsdp", "dist.all_reduce(shard.grad,", "has waited 4 seconds"),  # in a group of two
+        ("19_pipeline", "send(x.grad, rank - 1)", "has waited 4 seconds"),
     ],
 )
 def test_a_call_that_one_rank_skips_ends_with_a_sentence(lesson, call, sentence, tmp_path):
@@ -329,14 +329,14 @@ def test_the_lesson_on_time_passes_on_a_busy_machine(tmp_path):
     clocks = (FOLDER / "support/clocks.py").read_text()
     late = "time.sleep(0.02 * dist.get_rank() + 0.01 + max(0,"
     (tmp_path / "support/clocks.py").write_text(clocks.replace("time.sleep(max(0,", late))
-    out = passes(2, tmp_path / "21_time.py")
+    out = passes(2, tmp_path / "27_time.py")
     assert min(map(int, re.findall(r"\(\+(\d+)%\)", out))) >= 10  # the wall clock is far off
 
 
 def test_the_bridge_is_a_script_to_start_from(tmp_path):
     """Beside copies of its six files, with no lessons/, it trains and resumes on other ranks."""
-    code, _ = parts("25_bridge")
-    assert (FOLDER / "25_bridge.py").read_text().count("\n") < 100
+    code, _ = parts("15_bridge")
+    assert (FOLDER / "15_bridge.py").read_text().count("\n") < 100
     for name in ("accumulate", "checkpoint", "data", "device", "model", "parallel"):
         shutil.copy(ROOT / f"{name}.py", tmp_path)
     (tmp_path / "mine.py").write_text(code.partition("else:  # in a script of your own")[0])
@@ -348,7 +348,7 @@ def test_the_bridge_is_a_script_to_start_from(tmp_path):
 
 def test_the_8b_model_that_is_worked_by_hand_agrees_with_cost_py():
     rows = re.findall(
-        r"= +([\d,]+) +(\d+) GB +(\d+) GB", (FOLDER / "24_activations.py").read_text()
+        r"= +([\d,]+) +(\d+) GB +(\d+) GB", (FOLDER / "17_activations.py").read_text()
     )
     shape = cost.Shape(32, 4096, 14336, 32, 8, vocab_size=128256, seq_len=8192)
     layouts = [
@@ -367,7 +367,7 @@ def test_the_8b_model_that_is_worked_by_hand_agrees_with_cost_py():
 
 
 def test_a_mean_of_means_is_far_off():
-    out = passes(2, FOLDER / "03_accumulation.py")
+    out = passes(2, FOLDER / "05_accumulation.py")
     assert int(re.search(r"mean of means: off by (\d+)%", out)[1]) > 10
 
 
@@ -379,17 +379,17 @@ def test_an_expert_with_no_tokens(tmp_path):
         (FOLDER / "support/common.py").read_text().replace(router, f"{router}; {shun_expert_0}")
     )
     (tmp_path / "support/common.py").write_text(common)
-    assert "rank 0   [0, 0, 0, 0]" in passes(4, tmp_path / "10_experts.py")
+    assert "rank 0   [0, 0, 0, 0]" in passes(4, tmp_path / "18_experts.py")
 
 
 @pytest.mark.parametrize(
     ("lesson", "ranks"),
     [
-        ("04_zero1", 5),
-        ("07_hsdp", 2),
-        ("11_pipeline", 3),
-        ("12_ring_attention", 1),
-        ("20_all_together", 2),
+        ("06_zero1", 5),
+        ("09_hsdp", 2),
+        ("19_pipeline", 3),
+        ("20_ring_attention", 1),
+        ("26_all_together", 2),
     ],
 )
 def test_a_rank_count_that_cannot_work_gets_one_sentence(lesson, ranks):
@@ -399,12 +399,12 @@ def test_a_rank_count_that_cannot_work_gets_one_sentence(lesson, ranks):
 
 
 def test_under_torchrun_and_without_it():
-    out, _ = run("torchrun", "--nproc-per-node", 2, "lessons/04_zero1.py")
+    out, _ = run("torchrun", "--nproc-per-node", 2, "lessons/06_zero1.py")
     assert out.count("weights 4 + gradients 4 + Adam 4 = 12") == 1
-    _, errors = run("torchrun", "--nproc-per-node", 1, "lessons/07_hsdp.py", ok=False)
+    _, errors = run("torchrun", "--nproc-per-node", 1, "lessons/09_hsdp.py", ok=False)
     assert "so try 4" in "".join(errors.splitlines()[-3:])  # not lost above torchrun's traceback
-    _, errors = run("python", "lessons/02_ddp.py", ok=False)
-    assert errors == "Start this lesson with: torchrun --nproc-per-node 4 lessons/02_ddp.py\n"
+    _, errors = run("python", "lessons/03_ddp.py", ok=False)
+    assert errors == "Start this lesson with: torchrun --nproc-per-node 4 lessons/03_ddp.py\n"
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
@@ -414,9 +414,9 @@ def test_a_lesson_stands_on_raw_collectives_and_points_to_real_names(lesson):
     imports = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
     imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     allowed = {"support", "torch", "torch.distributed", "torch.nn.functional"}
-    if lesson == "25_bridge":  # its point is the library files
+    if lesson == "15_bridge":  # its point is the library files
         allowed |= {"accumulate", "checkpoint", "data", "device", "model", "parallel"}
-    if lesson[:2] in ("13", "14", "15"):  # these are about torch's own FSDP
+    if lesson[:2] in ("13", "21", "22"):  # these are about torch's own FSDP
         allowed |= {f"torch.distributed.{name}" for name in ("device_mesh", "fsdp", "tensor")}
     assert {one for one in imports if one.split(".")[0] not in sys.stdlib_module_names} <= allowed
     for module, path in re.findall(r"`(\w+)\.([\w.]+)`", closing):

@@ -48,8 +48,8 @@ def step_traffic(
 ) -> tuple[float, float]:
     """The bytes that one rank sends in a step of HSDP: (within its replica, between the replicas).
 
-    All is in fp32. Weights are sharded over `shards` ranks and all-gathered as in lesson 7. `mode`
-    is lesson 14's "every", "replicas-last" or "last". Which link does each mode spare?
+    All is in fp32. Weights are sharded over `shards` ranks and all-gathered as in lesson 9. `mode`
+    is lesson 21's "every", "replicas-last" or "last". Which link does each mode spare?
     """
     model = 4 * parameters
     reduce_scatters = 1 if mode == "last" else micro_batches

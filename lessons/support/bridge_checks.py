@@ -1,4 +1,4 @@
-"""The checks of lesson 25. They stand apart, so that the lesson is a script that you can keep."""
+"""The checks of lesson 15. They stand apart, so that the lesson is a script that you can keep."""
 
 import math
 from collections.abc import Callable

@@ -27,8 +27,8 @@ STEPS = 3
 TOKENS = 96  # in a batch, over all ranks
 WIDTH = 24  # features in a token, and also the number of classes that a label can be
 PARAMETERS = 4 * 2 * WIDTH * 2 * WIDTH  # in `make_model`: 4 blocks of 2 weights
-HEAD_WIDTH = 3  # in lesson 24
-VOCABULARY = 192  # in lesson 18, whose model then has just as many parameters
+HEAD_WIDTH = 3  # in lesson 17
+VOCABULARY = 192  # in lesson 24, whose model then has just as many parameters
 
 # The models, in single-process code. Each is seeded, so every rank builds the same weights.
 
@@ -53,7 +53,7 @@ def make_model(dropout: float = 0.0) -> nn.Sequential:
 
 
 class MixtureOfExperts(nn.Module):
-    """For lesson 10. Each token goes through the one block that the router likes best for it."""
+    """For lesson 18. Each token goes through the one block that the router likes best for it."""
 
     def __init__(self, experts: int) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class MixtureOfExperts(nn.Module):
 
 
 class Attention(nn.Module):
-    """For lesson 12. One head of causal attention, which takes the batch as a single sequence."""
+    """For lesson 20. One head of causal attention, which takes the batch as a single sequence."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Attention(nn.Module):
 
 
 class Bigram(nn.Module):
-    """For lesson 18. The smallest language model: an embedding, and then straight away a head."""
+    """For lesson 24. The smallest language model: an embedding, and then straight away a head."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ class Bigram(nn.Module):
 
 
 class TransformerBlock(nn.Module):
-    """For lesson 24. Attention with 8 heads, and then a SwiGLU. The batch is a single sequence."""
+    """For lesson 17. Attention with 8 heads, and then a SwiGLU. The batch is a single sequence."""
 
     def __init__(self, kv_heads: int = 8) -> None:
         super().__init__()
@@ -127,7 +127,7 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def make_layers() -> nn.Sequential:
-    """For lesson 21. Four square matrices, so that x @ weight.T is all that a layer does."""
+    """For lesson 27. Four square matrices, so that x @ weight.T is all that a layer does."""
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4)))
 
@@ -143,7 +143,7 @@ def batch(step: int) -> tuple[Tensor, Tensor]:
 
 
 def batch_of_ids(step: int) -> tuple[Tensor, Tensor]:
-    """For lesson 18. The inputs and the labels are both [TOKENS] numbers below VOCABULARY."""
+    """For lesson 24. The inputs and the labels are both [TOKENS] numbers below VOCABULARY."""
     generator = torch.Generator().manual_seed(step)
     inputs, labels = torch.randint(VOCABULARY, (2, TOKENS), generator=generator)
     return inputs, labels

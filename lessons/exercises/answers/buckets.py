@@ -1,4 +1,4 @@
-"""Lesson 2 overlaps its all-reduces with backward, but has one for each weight. Lesson 22 has just
+"""Lesson 3 overlaps its all-reduces with backward, but has one for each weight. Lesson 4 has just
 one, which overlaps with nothing. Get the best of both, as torch's DDP does.
 
 Write `on_gradient` and `after_backward`. Backward calls the first for each weight, as soon as its

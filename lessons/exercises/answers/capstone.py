@@ -1,6 +1,6 @@
 """Below is a small transformer, and a loop that trains it in one process. Make it run on 4 ranks,
 within three budgets that no one technique meets. Take any layout, and any collectives. The
-gradients must be those of one process. Lessons 1 to 9 and 24 are enough.
+gradients must be those of one process. Part 1, with lessons 16 and 17, is enough.
 
 The model has P = 67,840 parameters, nearly all in its 4 blocks. A batch is 4 sequences of 48
 tokens. In bytes for each parameter, and for each rank:

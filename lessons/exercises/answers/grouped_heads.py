@@ -53,7 +53,7 @@ def sum_over_ranks(partial: Tensor) -> Tensor:
     return total
 
 
-class f(torch.autograd.Function):  # as in lesson 9: nothing in forward, and a sum in backward
+class f(torch.autograd.Function):  # as in lesson 16: nothing in forward, and a sum in backward
     forward = staticmethod(lambda ctx, x: x)
     backward: Any = staticmethod(lambda ctx, gradient: sum_over_ranks(gradient))
 

@@ -1,6 +1,6 @@
-"""Lesson 25. The bridge: a real transformer, with the library files. After lessons 8 and 13.
+"""Lesson 15. The bridge: a real transformer, with the library files. After lesson 14.
 
-    torchrun --nproc-per-node 4 lessons/25_bridge.py
+    torchrun --nproc-per-node 4 lessons/15_bridge.py
 
 So far we have built each technique by hand. The folder above has them in a form fit for real use.
 Here they train model.py's transformer on text. This is the core of train.py, and it is set
@@ -14,14 +14,14 @@ Two things are new. First, a large model fits on no rank, so we can't build it a
 records how `__init__` would have set each weight. We shard that model. To "materialize" it is then
 to replay the record, one weight at a time, and to keep only this rank's shard of each.
 
-Second, a run must survive a crash. So now and then we save a checkpoint: the shards of the weights
-and of Adam's state, and the step. A batch depends on the step alone, so that is enough to go on.
+Second, the data must resume too. Now and then we save lesson 14's checkpoint: the shards of the
+weights and of Adam's state, and the step. A batch depends on the step alone, so that is enough.
 
 As it stands, this file takes four steps, starts again twice on the way, and checks all that. To
 train for real, on GPUs if you have them, add the last step and a folder. If the folder has a
 checkpoint already, the run resumes from it, on any number of ranks:
 
-    torchrun --nproc-per-node 2 lessons/25_bridge.py 200 runs/mine
+    torchrun --nproc-per-node 2 lessons/15_bridge.py 200 runs/mine
 """
 
 import sys
@@ -48,7 +48,7 @@ corpus = data.load_corpus(None, SHAPE.seq_len)  # Python's own help text, or the
 
 def build(where: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
     model, materialize = device.deferred(lambda: Transformer(SHAPE), where, seed=0)
-    parallel.apply_recompute(model, "full")  # lesson 8, for each block
+    parallel.apply_recompute(model, "full")  # lesson 12, for each block
     meshes = parallel.build_meshes(where.type)  # for HSDP, add replicas=2
     # Lesson 13, with a unit for each block. The "data" mesh is the ranks that split the batch.
     parallel.apply_fsdp2(model, meshes.data)
@@ -57,7 +57,7 @@ def build(where: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
 
 
 def train(model: nn.Module, optimizer: Any, where: torch.device, steps: int, folder: Path) -> None:
-    def summed_loss(micro: Any) -> Tensor:  # a sum and no mean, as in lesson 3
+    def summed_loss(micro: Any) -> Tensor:  # a sum and no mean, as in lesson 5
         logits, _ = model(micro["inputs"])  # the second result is only for models with experts
         return F.cross_entropy(logits.flatten(0, 1), micro["labels"].flatten(), reduction="sum")
 
@@ -68,7 +68,7 @@ def train(model: nn.Module, optimizer: Any, where: torch.device, steps: int, fol
     for step in range(done + 1, steps + 1):
         batch = corpus.batch(step, BATCH_SIZE, seed=0)  # the same on every rank
         mine = device.to_device(accumulate.split_batch(batch, MICRO_BATCH_SIZE), where)
-        # This runs each micro-batch, divides by all ranks' tokens, clips (lesson 23) and updates.
+        # This runs each micro-batch, divides by all ranks' tokens, clips (lesson 10) and updates.
         # It sends no gradient itself: FSDP's hooks reduce-scatter those in each backward.
         result = accumulate.train_step(model, optimizer, mine, summed_loss, max_norm=MAX_NORM)
         if device.is_main():
@@ -90,7 +90,7 @@ else:  # in a script of your own, delete this branch
     bridge_checks.check_all(build, train, SHAPE, corpus, BATCH_SIZE, MICRO_BATCH_SIZE, MAX_NORM)
 
 # The real version: train.py, where `train.build_model` is our `build`, and `train.train` our loop.
-# It adds the other layouts, 16 bits (lesson 16), a learning-rate schedule and validation.
+# It adds the other layouts, 16 bits (lesson 23), a learning-rate schedule and validation.
 #
 # Try: replace `load(latest, model, optimizer)` with `load(latest, model)`. The run goes on with no
 # error, but Adam has forgotten its moments, so its next update differs, and the check fails.

@@ -1,6 +1,6 @@
-"""Lesson 15. PREMUL_SUM: supplying a reduction that a backend lacks. After lesson 13.
+"""Lesson 22. PREMUL_SUM: supplying a reduction that a backend lacks. After lesson 13.
 
-    torchrun --nproc-per-node 4 lessons/15_premul_sum.py
+    torchrun --nproc-per-node 4 lessons/22_premul_sum.py
 
 FSDP averages gradients: it sums over the N ranks that share a weight, and divides by N (Zhao et al.
 2023, arXiv:2304.11277). To divide by something else, FSDP2 has a "divide factor". Experts need it,

@@ -1,6 +1,6 @@
-"""Lesson 20. All together: data x tensor x pipeline parallelism. After lessons 2, 7, 9 and 11.
+"""Lesson 26. All together: data x tensor x pipeline parallelism. After lessons 3, 9, 16 and 19.
 
-    torchrun --nproc-per-node 8 lessons/20_all_together.py
+    torchrun --nproc-per-node 8 lessons/26_all_together.py
 
 A large run splits three things at once: the batch (dp), each block (tp) and the list of blocks (pp)
 (Narayanan et al. 2021, arXiv:2104.04473). Its ranks form a mesh with three axes. Each technique
@@ -56,7 +56,7 @@ def sum_over_tp(partial: Tensor) -> Tensor:
     return total
 
 
-class f(torch.autograd.Function):  # as in lesson 9: nothing in forward, and a sum in backward
+class f(torch.autograd.Function):  # as in lesson 16: nothing in forward, and a sum in backward
     forward = staticmethod(lambda ctx, x: x)
     backward: Any = staticmethod(lambda ctx, gradient: sum_over_tp(gradient))
 

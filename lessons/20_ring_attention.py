@@ -1,6 +1,6 @@
-"""Lesson 12. Context parallelism by ring attention: split one long sequence over the ranks.
+"""Lesson 20. Context parallelism by ring attention: split one long sequence over the ranks.
 
-    torchrun --nproc-per-node 4 lessons/12_ring_attention.py
+    torchrun --nproc-per-node 4 lessons/20_ring_attention.py
 
 One sequence's activations may not fit on a device, so each rank takes a chunk of its tokens. Most
 layers treat each token alone, and work as in DDP. But in attention, a token's query needs the keys
@@ -42,7 +42,7 @@ def pass_on(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Sends the tensors to the next rank in the ring, and returns those of the rank before."""
     leaving = torch.stack(tensors)
     arriving = torch.empty_like(leaving)
-    # We use isend, as in lesson 22. If every rank waited in dist.send, none would receive.
+    # We use isend, as in lesson 4. If every rank waited in dist.send, none would receive.
     sending: Any = dist.isend(leaving, (rank + 1) % N)
     dist.recv(arriving, (rank - 1) % N)
     sending.wait()
@@ -77,7 +77,7 @@ class RingAttention(torch.autograd.Function):
         # Since out = probs @ v, that equals sum(d_out * out), for which we need no other rank.
         weighted_sum = (d_out * out).sum(dim=1, keepdim=True)
         for hop in range(N):
-            probs = (causal_scores(q, k, hop) - log_sum).exp()  # recomputed, as in lesson 8
+            probs = (causal_scores(q, k, hop) - log_sum).exp()  # recomputed, as in lesson 12
             d_probs = d_out @ v.T  # from out = probs @ v, as is d_v below
             d_scores = probs * (d_probs - weighted_sum)  # softmax's backward
             d_q = d_q + SCALE * d_scores @ k  # from scores = SCALE * q @ k.T, as is d_k

@@ -1,6 +1,6 @@
-"""Lesson 8. Recompute, or activation checkpointing: drop activations, and make them again.
+"""Lesson 12. Recompute, or activation checkpointing: drop activations, and make them again.
 
-    torchrun --nproc-per-node 4 lessons/08_recompute.py
+    torchrun --nproc-per-node 4 lessons/12_recompute.py
 
 Backward needs the activations that forward made inside each block. In a deep model, even those of
 one micro-batch may not fit. So we save only each block's input. When backward reaches a block, we

@@ -1,12 +1,14 @@
-"""Lesson 21. Time: how long a step takes, and when its communication hides. Needs lessons 2 and 6.
+"""Lesson 27. Time: how long a step takes, and when its communication hides. Needs lessons 3 and 8.
 
-    torchrun --nproc-per-node 4 lessons/21_time.py
+    torchrun --nproc-per-node 4 lessons/27_time.py
 
 A matmul takes its FLOPs / the device's FLOP/s. A collective takes a latency + its bytes / the
 link's bandwidth. The device and the link can work at once, and then only the slower one counts.
-clocks.py slows both down until a clock can show it. Our model has 4 layers of one matrix each. For
-one layer, forward (F) takes f seconds, backward (B) 2f, an all-gather (G) or a reduce-scatter (S)
-g, and an all-reduce (A) a, which is about 2g. Think of each column as waiting for the one before:
+As in lesson 2, we slow both down until a clock can show it.
+
+Our model has 4 layers of one matrix each. For one layer, forward (F) takes f seconds, backward (B)
+2f, an all-gather (G) or a reduce-scatter (S) g, and an all-reduce (A) a, which is about 2g. Think
+of each column as waiting for the one before:
 
     DDP, overlapped     device  F1 F2 F3 F4 | B4 | B3 | B2 | B1 |
                         link                |    | A4 | A3 | A2 | A1

@@ -1,6 +1,6 @@
-"""Lesson 2. Distributed data parallel (DDP): split the batch, and average the gradients.
+"""Lesson 3. Distributed data parallel (DDP): split the batch, and average the gradients.
 
-    torchrun --nproc-per-node 4 lessons/02_ddp.py
+    torchrun --nproc-per-node 4 lessons/03_ddp.py
 
 One device takes too long over a batch. So each of N ranks keeps a copy of the model and takes 1/N
 of the batch. The mean of their gradients is the gradient of the whole batch. Every rank applies
@@ -89,7 +89,7 @@ common.check("overlapped gradients", common.gradients(model.parameters()), expec
 common.finish()
 
 # The real version: `parallel.apply_ddp`, which calls torch's DistributedDataParallel. That starts
-# by broadcasting the weights. It joins gradients into buckets, and lesson 22 shows why.
+# by broadcasting the weights. It joins gradients into buckets, and lesson 4 shows why.
 #
 # Try: replace `(weight.grad, dist.ReduceOp.AVG)` with `(weight.grad, dist.ReduceOp.SUM)`. Gradients
 # are N times too large. Adam cancels that, so the loss would look normal, but the check fails.

@@ -1,7 +1,7 @@
-"""Lesson 7. Hybrid sharded data parallel (HSDP): stage 3 within a machine, DDP between machines.
+"""Lesson 9. Hybrid sharded data parallel (HSDP): stage 3 within a machine, DDP between machines.
 
-    torchrun --nproc-per-node 4 lessons/07_hsdp.py
-    diff lessons/06_zero3.py lessons/07_hsdp.py
+    torchrun --nproc-per-node 4 lessons/09_hsdp.py
+    diff lessons/08_zero3.py lessons/09_hsdp.py
 
 Stage 3 sends at every block, and links between machines are slower than links within one. So HSDP
 shards over just the S ranks of one machine. Those ranks are a replica: together they hold one copy
@@ -16,7 +16,7 @@ Each rank is in two groups, its row and its column. All N ranks still have diffe
 
 A rank holds 16/S bytes per parameter. More replicas add speed, but save no memory.
 It sends stage 3's traffic within its replica, and all-reduces each gradient shard once in a step.
-Assumes two replicas, that S divides each weight's rows, and otherwise the same as lesson 6.
+Assumes two replicas, that S divides each weight's rows, and otherwise the same as lesson 8.
 """
 
 import torch
@@ -96,7 +96,7 @@ common.check("gradient shards", common.gradients(shards.values()), expected)
 common.finish()
 
 # The real version: `parallel.apply_fsdp2` on a mesh from `parallel.build_meshes`. By default, torch
-# all-reduces in every micro-batch. Lesson 14 shows how to make it wait, as we do here.
+# all-reduces in every micro-batch. Lesson 21 shows how to make it wait, as we do here.
 #
 # Try: replace `group=between_replicas` with `group=None`, which means all ranks. That averages
 # shards which hold different rows, and the check fails.

@@ -1,17 +1,17 @@
-"""Lesson 18. A split vocabulary: the embedding, the head and the loss. After lesson 9.
+"""Lesson 24. A split vocabulary: the embedding, the head and the loss. After lesson 16.
 
-    torchrun --nproc-per-node 4 lessons/18_vocabulary.py
+    torchrun --nproc-per-node 4 lessons/24_vocabulary.py
 
 A language model starts by looking up each token's id in an embedding. It ends with a head, which
 gives a logit for every id. For a batch of 32,000 tokens and a vocabulary of 128,000 ids, that is
-16 GB of logits, which lesson 9 would leave whole on every rank. So we give each rank 1/N of the
+16 GB of logits, which lesson 16 would leave whole on every rank. So we give each rank 1/N of the
 ids, and their rows of both matrices (Shoeybi et al. 2019, "Megatron-LM", arXiv:1909.08053):
 
              +-- ids 0-95:    its row, or zeros --+              +-- logits 0-95    --+
     an id ---+                                    +- g - x - f --+                    +-- the loss
              +-- ids 96-191:  its row, or zeros --+              +-- logits 96-191  --+
 
-g and f are lesson 9's. In a real model, all the blocks come between them, where we have just x.
+g and f are lesson 16's. In a real model, all the blocks come between them, where we have just x.
 All-gathering the logits would bring the 16 GB back. But look at what a token's loss needs:
 
     loss = log(the sum of exp(logit) over all ids) - the label's logit
@@ -44,7 +44,7 @@ def sum_over_ranks(partial: Tensor) -> Tensor:
     return total
 
 
-class f(torch.autograd.Function):  # as in lesson 9: nothing in forward, and a sum in backward
+class f(torch.autograd.Function):  # as in lesson 16: nothing in forward, and a sum in backward
     forward = staticmethod(lambda ctx, x: x)
     backward: Any = staticmethod(lambda ctx, gradient: sum_over_ranks(gradient))
 

@@ -1,6 +1,6 @@
-"""Lesson 22. The ring: how an all-reduce works, and what it costs. After lesson 2.
+"""Lesson 4. The ring: how an all-reduce works, and what it costs. After lesson 3.
 
-    torchrun --nproc-per-node 4 lessons/22_ring.py
+    torchrun --nproc-per-node 4 lessons/04_ring.py
 
 A network can only send from one rank to another. If every rank sent its tensor to rank 0 to be
 added up, that one link would carry N-1 tensors. So we put the ranks in a ring, in which each sends
@@ -75,7 +75,7 @@ def in_one_bucket(gradients: list[Tensor]) -> None:
         gradient.copy_(summed.view_as(gradient))
 
 
-# Lesson 2's plain DDP, on our own all-reduce. The model has 8 weights.
+# Lesson 3's plain DDP, on our own all-reduce. The model has 8 weights.
 for sum_over_ranks, all_reduces in [(one_by_one, 8), (in_one_bucket, 1)]:
     model = common.make_model()
     optimizer = torch.optim.Adam(model.parameters())

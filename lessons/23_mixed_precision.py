@@ -1,6 +1,6 @@
-"""Lesson 16. Mixed precision: compute in 16 bits, but add up in 32. After lesson 4.
+"""Lesson 23. Mixed precision: compute in 16 bits, but add up in 32. After lesson 6.
 
-    torchrun --nproc-per-node 4 lessons/16_mixed_precision.py
+    torchrun --nproc-per-node 4 lessons/23_mixed_precision.py
 
 A GPU's matmuls are far faster in 16 bits than in fp32's 32. But 16 bits lose things in three ways.
 The master copy and the loss scale were devised for fp16 (Micikevicius et al. 2017,
@@ -14,7 +14,7 @@ The gradients are divided by the scale again, in fp32. If the scale is too large
 overflows to inf, and we halve the scale and try again. After the reduce-scatter, that inf may be in
 just one rank's shard, so the ranks must vote. bf16 has fp32's range, and needs no scale.
 
-We add all this to lesson 4, with one micro-batch. It then counts its bytes as the ZeRO paper does:
+We add all this to lesson 6, with one micro-batch. It then counts its bytes as the ZeRO paper does:
 
                                   weight   gradient   master   Adam    stage 1      stage 2
     the other lessons, in fp32    4        4          -        8       8 + 8/N      4 + 12/N

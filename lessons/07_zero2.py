@@ -1,23 +1,23 @@
-"""Lesson 4. ZeRO stage 1: shard the optimizer's state.
+"""Lesson 7. ZeRO stage 2: shard the gradients too.
 
-    torchrun --nproc-per-node 4 lessons/04_zero1.py
+    torchrun --nproc-per-node 4 lessons/07_zero2.py
+    diff lessons/06_zero1.py lessons/07_zero2.py
 
-Under DDP, all N ranks keep the same Adam state and compute the same update. The Zero Redundancy
-Optimizer, ZeRO, removes such copies in three stages (Rajbhandari et al. 2019, arXiv:1910.02054). In
-the first, a rank updates just 1/N of the rows of each weight matrix: its shard. It then needs
-Adam's state for its shards only. Each # is a quarter that the rank holds:
+In stage 1, a rank keeps every full gradient until backward is over, and then needs only a shard of
+each. Stage 2 reduce-scatters a gradient from a hook, as soon as backward has made it. Each full
+gradient then lives for only a moment (Rajbhandari et al. 2019, arXiv:1910.02054).
 
                     rank 0   rank 1   rank 2   rank 3    bytes per parameter
     weights         ####     ####     ####     ####      4
-    gradients       ####     ####     ####     ####      4
+    gradients       #---     -#--     --#-     ---#      4/N
     Adam's state    #---     -#--     --#-     ---#      8/N
 
-An all-reduce is a reduce-scatter and then an all-gather (lesson 1). We put the update between them:
+There is a price. No full gradient is left to accumulate in, so every micro-batch must
+reduce-scatter its own gradients, and those add up in the shard.
 
-    all micro-batches  ->  reduce-scatter gradients  ->  update shards  ->  all-gather weights
-
-A rank holds 8 + 8/N bytes per parameter, where DDP holds 16.
-It sends, for each weight, one reduce-scatter and one all-gather in each step: as much as DDP.
+A rank holds 4 + 12/N bytes per parameter. (The paper counts 16-bit weights, and so has this formula
+for its stage 1. Lesson 23 reconciles the two.)
+It sends as much as DDP if a step has one micro-batch. Each extra one adds half an all-reduce.
 Assumes that N divides each weight's rows, that every weight is used, and that no token is padding.
 """
 
@@ -41,7 +41,7 @@ def reduce_scatter_gradient(weight: nn.Parameter) -> None:
     shard = shards[weight]
     mean = torch.empty_like(shard)
     dist.reduce_scatter(mean, list(weight.grad.chunk(N)), dist.ReduceOp.AVG)
-    shard.grad = mean
+    shard.grad = mean if shard.grad is None else shard.grad + mean  # micro-batches add up
     weight.grad = None  # frees the full gradient
 
 
@@ -50,6 +50,9 @@ def all_gather_weight(weight: nn.Parameter) -> None:
     dist.all_gather(list(weight.data.chunk(N)), shards[weight])
 
 
+for weight in model.parameters():
+    weight.register_post_accumulate_grad_hook(reduce_scatter_gradient)
+
 meter = meters.Meter(model, optimizer)
 for step in meter.steps():
     optimizer.zero_grad()
@@ -57,21 +60,19 @@ for step in meter.steps():
     for x, y in zip(inputs.chunk(2), labels.chunk(2), strict=True):  # two micro-batches
         loss = F.cross_entropy(model(x), y)
         (loss / 2).backward()  # with no padding, the mean of two means is right
-    for weight in model.parameters():
-        reduce_scatter_gradient(weight)
     optimizer.step()
     for weight in model.parameters():
         all_gather_weight(weight)
 
-meter.check_held("8 + 8/N", 8 + 8 / N)
-meter.check_sent({"reduce-scatter": 1, "all-gather": 1})
+meter.check_held("4 + 12/N", 4 + 12 / N, peak=("4 + 12/N + one full gradient", 4.5 + 12 / N))
+meter.check_sent({"reduce-scatter": 2, "all-gather": 1})
 meter.check_flops("6/N", 6 / N)
 expected = [full.chunk(N)[rank] for full in common.one_process(common.make_model())]
 common.check("gradient shards", common.gradients(shards.values()), expected)
 common.finish()
 
-# The real version: `zero.ZeroOptimizer` with stage=1. It sends many tensors in one collective,
-# overlaps that with backward, and copes with uneven rows, unused weights and state dicts.
+# The real version: `zero.ZeroOptimizer` with stage=2. Like lesson 3's, its hook doesn't wait. And
+# the ranks send in the same order even if their gradients are ready in different orders.
 #
-# Try: replace `all_gather_weight(weight)` with `pass`. Each rank then sees only its own rows
-# change, so the copies of the model drift apart, and the check fails.
+# Try: replace `shard.grad + mean` with `mean`. Only the last micro-batch then counts, and the check
+# fails.

@@ -1,6 +1,6 @@
-"""Lesson 11. Pipeline parallelism: give each rank some of the blocks.
+"""Lesson 19. Pipeline parallelism: give each rank some of the blocks.
 
-    torchrun --nproc-per-node 4 lessons/11_pipeline.py
+    torchrun --nproc-per-node 4 lessons/19_pipeline.py
 
 When links are too slow to send weights, give each rank some consecutive blocks: a pipeline stage.
 But a stage must wait for the one before it. So we feed in M micro-batches, and the stages work on
@@ -79,7 +79,7 @@ for name, order in ORDERS.items():
                 alive.append((x, y))  # y's graph keeps the activations
             else:
                 x, y = alive.pop(0)  # the oldest
-                y.backward(None if is_last else receive(rank + 1))  # as in lesson 8
+                y.backward(None if is_last else receive(rank + 1))  # as in lesson 12
                 timeline.append("B")
                 if x.grad is not None:  # on every stage but the first
                     send(x.grad, rank - 1)

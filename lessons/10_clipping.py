@@ -1,6 +1,6 @@
-"""Lesson 23. Clipping: the norm of a gradient that no rank holds in full. After lesson 7.
+"""Lesson 10. Clipping: the norm of a gradient that no rank holds in full. After lesson 9.
 
-    torchrun --nproc-per-node 4 lessons/23_clipping.py
+    torchrun --nproc-per-node 4 lessons/10_clipping.py
 
 One bad batch can give a huge gradient, and its update can undo much of the training. So just before
 the update, we clip: if the gradient's norm is over a limit, we scale the gradient down to that norm
@@ -17,7 +17,7 @@ gradient, already averaged over the ranks, is (1, 2, 2, 4). Its squares sum to 2
     both (HSDP)          1 2        2 4        1 2        2 4        one replica: 5 + 20
 
 One rule covers all three: add up over the S ranks that hold different shards, and never over ranks
-that hold copies. In lesson 7's words, that is one replica: under DDP a single rank, and under ZeRO
+that hold copies. In lesson 9's words, that is one replica: under DDP a single rank, and under ZeRO
 all N. There are two ways to get the group wrong, and neither raises an error:
 
     too small     Each rank takes its own shard's norm, which is too small. It clips too little,
@@ -62,7 +62,7 @@ MAX_NORM = true_norm / 2
 expected = [gradient / 2 for gradient in full]  # as torch's clip_grad_norm_ gives in one process
 
 for name, S in [("replicated", 1), ("sharded", N), ("both", N // 2)]:
-    mesh = torch.arange(N).view(N // S, S)  # a row for each replica, as in lesson 7
+    mesh = torch.arange(N).view(N // S, S)  # a row for each replica, as in lesson 9
     within_replica, _ = dist.new_subgroups_by_enumeration(mesh.tolist())
     shards = [gradient.chunk(S)[rank % S].clone() for gradient in full]
 

@@ -1,6 +1,6 @@
-"""Lesson 3. Gradient accumulation: one step from several micro-batches.
+"""Lesson 5. Gradient accumulation: one step from several micro-batches.
 
-    torchrun --nproc-per-node 4 lessons/03_accumulation.py
+    torchrun --nproc-per-node 4 lessons/05_accumulation.py
 
 Forward saves tensors for backward, called activations. The more tokens, the more activations, until
 they don't fit. So a rank runs its tokens in pieces, called micro-batches, and backward adds up
@@ -16,7 +16,7 @@ Each of these 12 real tokens should count for 1/12. But if each micro-batch take
 we average the four means, then token a counts for 1/4 and each d for 1/24. The cure is to sum the
 tokens' losses, and to divide by the number of real tokens on all ranks.
 
-A rank holds the whole model, as in lesson 2, but the activations of only one micro-batch.
+A rank holds the whole model, as in lesson 3, but the activations of only one micro-batch.
 It sends, in each step, one all-reduce of the token count and one of each gradient.
 Assumes that the ranks have equally many sequences, and that the batch has at least one real token.
 """

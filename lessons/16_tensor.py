@@ -1,6 +1,6 @@
-"""Lesson 9. Tensor parallelism: split the matmuls themselves.
+"""Lesson 16. Tensor parallelism: split the matmuls themselves.
 
-    torchrun --nproc-per-node 4 lessons/09_tensor.py
+    torchrun --nproc-per-node 4 lessons/16_tensor.py
 
 Under ZeRO, every rank needs its own tokens, and a block's full weights to run them. When a block is
 too large or tokens too few, let all ranks take the same tokens, and each do 1/N of the arithmetic.
@@ -87,7 +87,7 @@ expected = my_shards(common.one_process(common.make_model()))
 common.check("gradient shards", common.gradients(shards), expected)
 common.finish()
 
-# The real version: `model_parallel.apply_tp`. It also splits attention, as lesson 24 shows. Mind
+# The real version: `model_parallel.apply_tp`. It also splits attention, as lesson 17 shows. Mind
 # that nn.Linear stores its weight transposed, so our columns are its rows.
 #
 # Try: replace `f.apply(x)` with `x`. Forward is unchanged, but earlier blocks get only this rank's

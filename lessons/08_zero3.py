@@ -1,7 +1,7 @@
-"""Lesson 6. ZeRO stage 3, or fully sharded data parallel (FSDP): shard the weights too.
+"""Lesson 8. ZeRO stage 3, or fully sharded data parallel (FSDP): shard the weights too.
 
-    torchrun --nproc-per-node 4 lessons/06_zero3.py
-    diff lessons/05_zero2.py lessons/06_zero3.py
+    torchrun --nproc-per-node 4 lessons/08_zero3.py
+    diff lessons/07_zero2.py lessons/08_zero3.py
 
 In stage 2, the full weights must still fit on every rank, though only one block runs at a time. In
 stage 3, a rank keeps only shards, and a block's weights are full only while it runs. To "unshard"

@@ -1,6 +1,6 @@
-"""Lesson 24. A transformer's activations, and how to split them. After lessons 8 and 9.
+"""Lesson 17. A transformer's activations, and how to split them. After lessons 12 and 16.
 
-    torchrun --nproc-per-node 4 lessons/24_activations.py
+    torchrun --nproc-per-node 4 lessons/17_activations.py
 
 Weights, gradients and Adam are only part of the memory. To see the rest, we take one real block,
 and count each tensor that forward saves for backward (Korthikanti et al. 2022, arXiv:2205.05198).
@@ -13,8 +13,8 @@ names in `block`. Attention's scores are missing, as its kernel recomputes them 
     q, k, v, attended        attention, and `out`       D             D/N     D/N
     gate, silu, up, product  the MLP, and `down`        H             H/N     H/N
 
-Tensor parallelism (tp) splits the MLP as in lesson 9. Attention splits in the same way, because its
-heads don't meet until `out`. A rank takes 1/N of the heads: their columns of `query`, `key` and
+Tensor parallelism (tp) splits the MLP as in lesson 16. Attention splits in the same way, because
+its heads don't meet until `out`. A rank takes 1/N of the heads: their columns of `query`, `key` and
 `value`, and their rows of `out`. But from each g until the next f, all ranks hold the same tensors.
 
 That stretch treats each token alone, so sequence parallelism gives each rank 1/N of the tokens:
@@ -128,7 +128,7 @@ common.finish()
 # change little here. Megatron keeps only 1/N of `normed` too, and all-gathers it again in backward.
 #
 # Now take Llama 3 8B on 8 GPUs, with D = 4,096, H = 14,336 and 32 blocks. (It has fewer heads in k
-# and v, but model.py repeats those.) Activations take 2 bytes, as in lesson 16, so with sequences
+# and v, but model.py repeats those.) Activations take 2 bytes, as in lesson 23, so with sequences
 # of 8,192 tokens we multiply by 2 x 8,192 x 32 blocks. The weights, gradients and Adam stay in
 # fp32, and add 16 x 8.03e9 / 8 = 16 GB. The logits come on top. For a rank:
 #

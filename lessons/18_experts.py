@@ -1,6 +1,6 @@
-"""Lesson 10. Expert parallelism: send each token to the rank that holds its expert.
+"""Lesson 18. Expert parallelism: send each token to the rank that holds its expert.
 
-    torchrun --nproc-per-node 4 lessons/10_experts.py
+    torchrun --nproc-per-node 4 lessons/18_experts.py
 
 A mixture of experts has many feed-forward networks side by side, and a small router that picks one
 for each token. ZeRO-3 would all-gather every expert to every rank. It is cheaper to leave each on

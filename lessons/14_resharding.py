@@ -1,11 +1,11 @@
-"""Lesson 17. Resharding a checkpoint: save on N ranks, and go on with M. After lessons 4 and 7.
+"""Lesson 14. Resharding a checkpoint: save on N ranks, and go on with M. After lessons 6 and 9.
 
-    torchrun --nproc-per-node 4 lessons/17_resharding.py
+    torchrun --nproc-per-node 4 lessons/14_resharding.py
 
 A long run stops many times, and may start again on another number of machines. Its state is too
 large to gather on one rank. So each rank writes its own shards, and an index says how they are cut.
 A new rank reads just the files that overlap its own shard (Wan et al. 2024, arXiv:2407.20143).
-In lesson 6, to "reshard" was to free a full weight, but here it is to cut anew. For 24 rows:
+In lesson 8, to "reshard" was to free a full weight, but here it is to cut anew. For 24 rows:
 
     saved by N = 4     [ file 0: 0-5 ][ file 1: 6-11 ][ file 2: 12-17 ][ file 3: 18-23 ]
     loaded by M = 3    [   rank 0: 0-7    ][    rank 1: 8-15    ][    rank 2: 16-23    ]
@@ -34,12 +34,12 @@ folder = common.shared_folder()
 
 def build(ranks: int) -> tuple[nn.Module, list[Tensor], torch.optim.Adam]:
     model = common.make_model()
-    shards = [weight.data.chunk(ranks)[rank] for weight in model.parameters()]  # as in lesson 4
+    shards = [weight.data.chunk(ranks)[rank] for weight in model.parameters()]  # as in lesson 6
     return model, shards, torch.optim.Adam(shards)
 
 
 def train(step: int, group: dist.ProcessGroup | None, ranks: int) -> None:
-    # Lesson 4's step, in short. It all-gathers first, because a rank loads only its own shards.
+    # Lesson 6's step, in short. It all-gathers first, because a rank loads only its own shards.
     for weight, shard in zip(model.parameters(), shards, strict=True):
         dist.all_gather(list(weight.data.chunk(ranks)), shard, group)
     inputs, labels = (tensor.chunk(ranks)[rank] for tensor in common.batch(step))

@@ -1,6 +1,6 @@
-"""Lesson 14. Sync control: which micro-batches reduce their gradients. After lessons 7 and 13.
+"""Lesson 21. Sync control: which micro-batches reduce their gradients. After lessons 9 and 13.
 
-    torchrun --nproc-per-node 4 lessons/14_sync_control.py
+    torchrun --nproc-per-node 4 lessons/21_sync_control.py
 
 To sync is to average the gradients over the ranks. HSDP does that in two phases: a reduce-scatter
 (RS) among the S ranks of a replica, and then an all-reduce (AR) of the shard between the replicas.
@@ -12,12 +12,12 @@ A sum can be taken in any order, so the AR, or both, can wait for the last of M 
     replicas-last    RS              RS       RS AR    in the shard         4/S
     last             -               -        RS AR    in full              4
 
-"replicas-last" is lesson 7's way, and spares the slow links for free. "last" spares the fast ones
+"replicas-last" is lesson 9's way, and spares the slow links for free. "last" spares the fast ones
 too, but holds full gradients, which undoes much of the sharding. "every" is FSDP2's default.
 
 A rank holds the table's gradients. In the first two modes, one weight's is also full for a moment.
 It sends the table's collectives for each weight. All-gathers are alike in all modes, so to keep
-this short, our weights stay full, as in lesson 5, and are all-gathered once after the update.
+this short, our weights stay full, as in lesson 7, and are all-gathered once after the update.
 Assumes two replicas, that S divides each weight's rows, and that no token is padding.
 """
 
@@ -32,7 +32,7 @@ from torch.distributed.fsdp import fully_shard
 rank, N = common.start()
 S, M = N // 2, 3
 common.require(N in (4, 8), "N must be 4 or 8, for two replicas and equal micro-batches")
-mesh = init_device_mesh("cpu", (2, S), mesh_dim_names=("replicas", "shards"))  # lesson 7's grid
+mesh = init_device_mesh("cpu", (2, S), mesh_dim_names=("replicas", "shards"))  # lesson 9's grid
 within_replica, between_replicas = mesh.get_group("shards"), mesh.get_group("replicas")
 groups = {"shards": within_replica, "replicas": between_replicas}
 expected = [full.chunk(S)[rank % S] for full in common.one_process(common.make_model())]

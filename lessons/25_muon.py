@@ -1,8 +1,8 @@
-"""Lesson 19. Muon: an optimizer that needs whole matrices. After lesson 4.
+"""Lesson 25. Muon: an optimizer that needs whole matrices. After lesson 6.
 
-    torchrun --nproc-per-node 4 lessons/19_muon.py
+    torchrun --nproc-per-node 4 lessons/25_muon.py
 
-Lesson 4 could cut a weight by rows because Adam treats each number alone. Muon doesn't. It keeps a
+Lesson 6 could cut a weight by rows because Adam treats each number alone. Muon doesn't. It keeps a
 running sum of the gradients, called momentum, and then "orthogonalizes" that matrix: it evens out
 its singular values, so that no direction dominates the update (Jordan et al. 2024; Liu et al. 2025,
 arXiv:2502.16982). Each row of the result depends on all the rows.
