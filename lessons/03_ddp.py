@@ -63,7 +63,7 @@ in_flight: list[dist.Work] = []
 
 
 def start_all_reduce(weight: Tensor) -> None:
-    # With async_op, the call returns at once, and the all-reduce goes on in the background.
+    # As in lesson 2, the call returns at once, and the all-reduce goes on in the background.
     in_flight.append(dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG, async_op=True))
 
 

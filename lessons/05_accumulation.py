@@ -16,10 +16,19 @@ Each of these 12 real tokens should count for 1/12. But if each micro-batch take
 we average the four means, then token a counts for 1/4 and each d for 1/24. The cure is to sum the
 tokens' losses, and to divide by the number of real tokens on all ranks.
 
+With lesson 3's hooks, there is a second trap. They run in every backward, so they would all-reduce
+after every micro-batch. The gradient would be right, but a rank with 6 micro-batches would send 6
+times as much. So wrappers such as torch's DDP have a switch, called `no_sync`. To "sync" is to
+average the gradients over the ranks. Within `no_sync`, the hooks do nothing, and the gradients just
+add up in `.grad`. The last micro-batch runs outside it, and its hooks all-reduce the whole sum.
+
 A rank holds the whole model, as in lesson 3, but the activations of only one micro-batch.
 It sends, in each step, one all-reduce of the token count and one of each gradient.
 Assumes that the ranks have equally many sequences, and that the batch has at least one real token.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -75,10 +84,49 @@ meter.check_flops("6/N", 6 / N)
 expected = common.one_process(common.make_model(), padded_batch)
 common.say(f"mean of means: off by {common.error(wrong, expected):.0%}")
 common.check("sum over the real tokens", right, expected)
+
+# The same with hooks, as under torch's DDP
+is_syncing = True
+
+
+def average_if_syncing(weight: Tensor) -> None:
+    if is_syncing:
+        dist.all_reduce(weight.grad, dist.ReduceOp.AVG)
+
+
+@contextmanager
+def no_sync() -> Iterator[None]:
+    global is_syncing
+    is_syncing = False
+    yield
+    is_syncing = True
+
+
+for uses_no_sync in (False, True):
+    model = common.make_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(average_if_syncing)
+    meter = meters.Meter(model, optimizer)
+    for step in meter.steps():
+        inputs, labels = padded_batch(step)
+        # These hooks take the mean over the ranks, and not the sum, so they divide by N for us.
+        divisor = (labels != PADDING).sum() / N
+        xs, ys = inputs.chunk(N)[rank].split(SEQ), labels.chunk(N)[rank].split(SEQ)
+        optimizer.zero_grad()
+        for index, (x, y) in enumerate(zip(xs, ys, strict=True)):
+            is_last = index == len(xs) - 1
+            with no_sync() if uses_no_sync and not is_last else nullcontext():
+                (F.cross_entropy(model(x), y, reduction="sum") / divisor).backward()
+        optimizer.step()
+    common.say(f"\nhooks, {'with' if uses_no_sync else 'without'} no_sync:")
+    meter.check_sent({"all-reduce": 1 if uses_no_sync else len(xs)})
+    common.check("gradients", common.gradients(model.parameters()), expected)
 common.finish()
 
 # The real version: `accumulate.accumulate_gradients`. It lets ranks have different numbers of
-# sequences, and `accumulate.gradient_sync` keeps DDP's hooks quiet until the last micro-batch.
+# sequences. With `sync="last"`, it runs all but the last micro-batch under the wrapper's `no_sync`,
+# which in torch's DDP must go around forward as well as backward.
 #
 # Try: replace `dist.all_reduce(real_tokens)` with `real_tokens *= N`. Each rank then supposes that
 # the others have as many real tokens as it has, and the check fails.

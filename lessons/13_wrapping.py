@@ -1,4 +1,4 @@
-"""Lesson 13. Wrapping: torch's own FSDP, and why it may save little memory. After lesson 8.
+"""Lesson 13. Wrapping: torch's own FSDP, and why it may save little memory. After lesson 11.
 
     torchrun --nproc-per-node 4 lessons/13_wrapping.py
 
@@ -13,7 +13,7 @@ wrap only the model, it is one unit, and all of it is unsharded at once. Here is
 Between steps, both hold just 16/N bytes per parameter, so all looks well. Only the peak tells.
 
 FSDP1 joins a unit's weights into one flat parameter, and shards that. FSDP2 shards each weight by
-rows, as a DTensor: a shard that knows the full shape. A block's weights are `up` and `down`:
+rows, as lesson 11's DTensor with the placement Shard(0). A block's weights are `up` and `down`:
 
                rank 0                                   rank 1
     FSDP1      [ all of up, flattened ]                 [ all of down, flattened ]

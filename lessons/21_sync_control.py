@@ -100,7 +100,7 @@ for mode, scatters, reduces in [("every", M, M), ("replicas-last", M, 1), ("last
 common.finish()
 
 # The real version: `accumulate.gradient_sync`, which calls those setters, and puts them back
-# afterwards. DDP and FSDP1 have only `no_sync`, which is the mode "last".
+# afterwards. DDP and FSDP1 have only lesson 5's `no_sync`, which is the mode "last".
 #
 # Try: replace `mode != "every" and is_last` with `mode != "every"`. Averaging an average changes
 # nothing, so the gradients stay right. But the slow links carry 3 times as much, and a check fails.

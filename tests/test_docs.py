@@ -139,3 +139,28 @@ def test_the_readme_gives_the_true_size_of_each_file():
         files = ROOT.glob("lessons/[0-9]*.py" if name == "lessons/" else name)
         lines = sum(file.read_text().count("\n") for file in files)
         assert lines == pytest.approx(int(size), rel=0.05), name
+
+
+def test_each_lesson_that_is_named_exists_and_each_link_names_the_right_one():
+    lessons = sorted((ROOT / "lessons").glob("[0-9]*.py"))
+    for number, path in enumerate(lessons, start=1):
+        assert path.name.startswith(f"{number:02}_")
+        assert path.read_text().startswith(f'"""Lesson {number}. ')
+    for page in ("README.md", "docs/reading-path.md"):  # each has them all, in order
+        listed = re.findall(
+            r"(?:\[\d+ |### \d+\. \[).*?lessons/(\w+\.py)", (ROOT / page).read_text()
+        )
+        assert listed == [path.name for path in lessons]
+
+    code = [
+        path for top in ("chores", "lessons", "scripts") for path in ROOT.glob(f"{top}/**/*.py")
+    ]
+    for path in [*PAGES, *ROOT.glob("*.py"), *code, ROOT / "lessons/exercises/exercises.toml"]:
+        text = re.sub(r"\n *(# )?", " ", path.read_text())
+        for numbers in re.findall(r"\b[Ll]essons? (?:= )?(\d+(?:(?:,| and| to) \d+)*)", text):
+            assert all(1 <= int(n) <= len(lessons) for n in re.findall(r"\d+", numbers)), path
+        for name in re.findall(r"lessons/(\d\w+\.py)", text):
+            assert (ROOT / "lessons" / name).exists(), (path, name)
+        link = r"(?:### (\d+)\. \[|\[(?:[Ll]esson )?(\d+))[^\]]*\]\([./]*lessons/(\d+)"
+        for in_heading, in_link, in_name in re.findall(link, text):
+            assert int(in_heading or in_link) == int(in_name), path

@@ -21,6 +21,7 @@ LESSONS = sorted(path.stem for path in FOLDER.glob("[0-9]*.py"))
 # Lines of output, worked out from each lesson's formulas. They show that its checks do run.
 PROMISED = {
     "01_collectives": ["rank 2   [3333]", "rank 1   [2, 20, 200, 2000]", "by all-reduce: 48,"],
+    "02_host_and_device": ["ideal ms: 50,", "ideal ms: 30,"],
     "03_ddp": ["weights 4 + gradients 4 + Adam 8 = 16", "overlap a matmul: 7,"],
     # 48 hops of 10 microseconds, or 6, and then 55,296 bytes at 10,000 a microsecond.
     "04_ring": [
@@ -31,7 +32,7 @@ PROMISED = {
         "microseconds: 65.53,",
     ],
     # For each of 4 tokens: 4 x (48 + 48) floats in the blocks, 3 x 24 between, and 24 for the loss.
-    "05_accumulation": ["activations: 7,680,"],
+    "05_accumulation": ["activations: 7,680,", "by all-reduce: 331,776,", "by all-reduce: 55,296,"],
     "06_zero1": [
         "weights 4 + gradients 4 + Adam 2 = 10",
         "ideal bytes sent by reduce-scatter: 27,648,",
@@ -40,6 +41,12 @@ PROMISED = {
     "08_zero3": ["weights 1 + gradients 1 + Adam 2 = 4", "by all-gather: 110,592,"],
     "09_hsdp": ["weights 2 + gradients 2 + Adam 4 = 8", "over replicas: 18,432,"],
     "10_clipping": ["all ranks: 2,", "all ranks: 1,", "all ranks: 1.41,", "number: 0,"],
+    "11_dtensor": [
+        "rank 1   [0.0, 2.0]",
+        "collectives: all-gather over shard,",
+        "collectives: none,",
+        "norm().item(): [2.236 | 4.472 | 2.236 | 4.472] by rank",
+    ],
     # Plain: 4 blocks x 96 tokens x 168 floats. Recompute: 24 floats, and the generator's 5 kB.
     "12_recompute": ["plain: 258 kB", "with recompute: 57 kB", "and token: 8,"],
     "13_wrapping": ["at the peak: 4,", "at the peak: 1,", "of shape [576]", "DTensor of shape"],
@@ -69,7 +76,7 @@ ALL_REDUCE_AND_CUT = (
     "dist.all_reduce(weight.grad, dist.ReduceOp.AVG); mean.copy_(weight.grad.chunk(N)[rank])"
 )
 REDUCE_SCATTER = "dist.reduce_scatter(mean, list(weight.grad.chunk(N)), dist.ReduceOp.AVG)"
-HOOK_OF_2 = "in_flight.append(dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG, async_op=True))"
+HOOK_OF_DDP = "in_flight.append(dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG, async_op=True))"
 MY_TOKENS = "(tensor.chunk(N)[rank] for tensor in common.batch(step))"
 
 # Edits that keep the gradients right but lose the point: the lesson, the claim that must then
@@ -81,8 +88,9 @@ POINTLESS = [
         "dist.reduce_scatter(piece, list(mine.chunk(N)))",
         "piece += summed[rank]",
     ),
-    ("03", "overlap a matmul", HOOK_OF_2, "dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG)"),
-    ("03", "overlap a matmul", HOOK_OF_2, f"{HOOK_OF_2}; in_flight.pop().wait()"),
+    ("02", "waiting later", "compute()  # the all-reduce is", "finish(); finish = compute  #"),
+    ("03", "overlap a matmul", HOOK_OF_DDP, "dist.all_reduce(weight.grad, op=dist.ReduceOp.AVG)"),
+    ("03", "overlap a matmul", HOOK_OF_DDP, f"{HOOK_OF_DDP}; in_flight.pop().wait()"),
     ("03", "FLOPs", "(inputs.chunk(N)[rank]), labels.chunk(N)[rank]", "(inputs), labels"),
     ("04", "sends", "    ring_all_reduce(bucket)", "    dist.all_reduce(bucket)"),
     (
@@ -92,6 +100,7 @@ POINTLESS = [
         "    [*map(ring_all_reduce, bucket.chunk(2))]",
     ),
     ("05", "activations", "inputs.split(SEQ), labels.split(SEQ)", "[inputs], [labels]"),
+    ("05", "by all-reduce", "is_syncing = False", "pass"),
     ("06", "by reduce-scatter", REDUCE_SCATTER, ALL_REDUCE_AND_CUT),
     ("06", "FLOPs", MY_TOKENS, "common.batch(step)"),
     ("07", "after backward", "weight.grad = None", "weight.grad.zero_()"),
@@ -131,6 +140,7 @@ POINTLESS = [
         "norm = math.hypot(*(global_norm([shard], group) for shard in shards))",
     ),
     ("10", "of a single number", "if dist.get_world_size(group) > 1:", "if True:"),
+    ("11", "collectives", "(placements=[Partial(), Shard(0)])", "(placements=[Replicate()] * 2)"),
     ("12", "after forward", "Recompute.apply(block, x)", "block(x)"),
     ("12", "in backward", "for block in model:", "for block in [model]:"),
     ("13", "at the peak", "if units == 4:", "if False:"),
@@ -265,8 +275,8 @@ def test_a_lesson_on_the_ranks_that_it_names(lesson):
         assert line in out
 
 
-# Lessons 5 and 27 run on two ranks in tests of their own, below.
-@pytest.mark.parametrize("lesson", [one for one in LESSONS if one[:2] not in ("05", "27")])
+# Lessons 5 and 27 run on two ranks in tests of their own, below. Lesson 11 takes only four.
+@pytest.mark.parametrize("lesson", [one for one in LESSONS if one[:2] not in ("05", "11", "27")])
 def test_a_lesson_on_another_number_of_ranks(lesson):
     passes({"09": 6, "21": 8, "26": 4, "10": 6}.get(lesson[:2], 2), FOLDER / f"{lesson}.py")
 
@@ -280,7 +290,7 @@ def test_the_change_to_try_fails_the_check(lesson, tmp_path):
     if lesson == "23_mixed_precision":
         assert "out of step" in out
     else:
-        keeps_the_gradients = lesson[:2] in ("13", "21", "25", "27")
+        keeps_the_gradients = lesson[:2] in ("02", "13", "21", "25", "27")
         assert ("DIFFERENT from one process" in out) != keeps_the_gradients, out
 
 
@@ -387,6 +397,7 @@ def test_an_expert_with_no_tokens(tmp_path):
     [
         ("06_zero1", 5),
         ("09_hsdp", 2),
+        ("11_dtensor", 2),
         ("19_pipeline", 3),
         ("20_ring_attention", 1),
         ("26_all_together", 2),
@@ -416,7 +427,7 @@ def test_a_lesson_stands_on_raw_collectives_and_points_to_real_names(lesson):
     allowed = {"support", "torch", "torch.distributed", "torch.nn.functional"}
     if lesson == "15_bridge":  # its point is the library files
         allowed |= {"accumulate", "checkpoint", "data", "device", "model", "parallel"}
-    if lesson[:2] in ("13", "21", "22"):  # these are about torch's own FSDP
+    if lesson[:2] in ("11", "13", "21", "22"):  # these are about torch's own DTensor and FSDP
         allowed |= {f"torch.distributed.{name}" for name in ("device_mesh", "fsdp", "tensor")}
     assert {one for one in imports if one.split(".")[0] not in sys.stdlib_module_names} <= allowed
     for module, path in re.findall(r"`(\w+)\.([\w.]+)`", closing):

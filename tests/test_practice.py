@@ -268,6 +268,11 @@ def ring(*lines):
 # What a clever but lazy student would write: each gives the right gradients, on the main input.
 # The exercise, the claim that turns it down, and edits of the solution.
 LAZY = [
+    ("start_and_finish", "waiting later", "async_op=True)\n", "async_op=True); work.wait()\n"),
+    ("placements", "all-gather over shard", "norm().full_tensor().item()\n",
+     "full_tensor().norm()\n"),
+    ("placements", "all-reduce over replicas, then", "[Partial(), Shard(0)]",
+     "[Replicate(), Partial()]"),
     ("ddp", "by all-gather", "dist.all_reduce(weight.grad, dist.ReduceOp.AVG)",
      "dist.all_gather(list(every := torch.empty(N, *weight.shape)), weight.grad); "
      "weight.grad = every.mean(0)"),

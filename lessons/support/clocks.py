@@ -88,10 +88,11 @@ class SlowCluster(TorchDispatchMode):
         dist.Work.wait = wait  # type: ignore[method-assign]
         self.took = self._now()
 
-    def check_time(self, what: str, predicted: float) -> None:
-        mfu = self._model_flops / self.took.wall / self.flops
+    def check_time(self, what: str, predicted: float, show_mfu: bool = True) -> None:
         off = self.took.wall / predicted - 1
-        wall = f"measured {1000 * self.took.wall:.0f} ms ({off:+.0%}), MFU {mfu:.0%}"
+        wall = f"measured {1000 * self.took.wall:.0f} ms ({off:+.0%})"
+        if show_mfu:
+            wall += f", MFU {self._model_flops / self.took.wall / self.flops:.0%}"
         meters.expect(f"{what}: {wall}; ideal ms", 1000 * self.took.ideal, "", 1000 * predicted)
         if any(common.gather(len(self._arrivals))):
             common.fail_at_finish(f"{what}: a collective was left in flight, BUT EXPECTED a wait")

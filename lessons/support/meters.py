@@ -311,6 +311,40 @@ def measuring(meter: Meter) -> Iterator[Meter]:
         meter.stop()
 
 
+class MeshMeter(TorchDispatchMode):
+    """In its `with` block, notes each collective that a DTensor runs, and the mesh's axis."""
+
+    def __init__(self, mesh: Any) -> None:
+        super().__init__()
+        self._axes = {mesh.get_group(axis).group_name: axis for axis in mesh.mesh_dim_names}
+        self._seen: list[str] = []
+
+    def check_collectives(self, expected: list[str], times: int = 1) -> None:
+        """These ran, in this order, `times` over, and no others did."""
+        wanted = (", then ".join(expected) or "none") + (f", {times} times" if times > 1 else "")
+        for seen in common.gather(self._seen):
+            if seen != expected * times:
+                ran = ", then ".join(dict.fromkeys(seen)) or "none"
+                common.fail_at_finish(f"collectives: {ran} ({len(seen)}), BUT EXPECTED {wanted}")
+                return
+        common.say(f"collectives: {wanted}, as expected")
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(one, "to_local") for one in types):
+            return NotImplemented  # a DTensor's operator comes back here as plain ones
+        if call := watchdog.describe(op, args):  # one that was called by hand
+            self._note(call[0], call[1])
+        elif op.namespace == "_c10d_functional":  # a DTensor's, whose last argument is its group
+            for kind in ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast"):
+                if op.__name__.startswith(kind.replace("-", "_")):
+                    self._note(kind, args[-1])
+        return op(*args, **(kwargs or {}))
+
+    def _note(self, kind: str, group: Any) -> None:
+        name = group if isinstance(group, str) else group.group_name
+        self._seen.append(f"{kind} over {self._axes.get(name, 'other ranks')}")
+
+
 class Saved(torch.autograd.graph.saved_tensors_hooks):
     """In its `with` block, notes each tensor that autograd saves for backward, weights apart."""
 
