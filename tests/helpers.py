@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from launch import CPU, DEADLINE, assert_same, finish, gradients_seen, launch
+from launch import CPU, DEADLINE, assert_same, finish, gradients_seen, launch, start
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -182,6 +182,7 @@ class Operators(TorchDispatchMode):
 # Runs of train.py
 
 TINY = "--dim 16 --heads 2 --layers 1 --seq-len 8 --batch-size 4 --sample-tokens 4 --eval-batches 1"
+TWO_RANKS = ("torchrun", "--nproc-per-node", 2, "train.py")
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 1234\n" % (b"4d" * 32)
 
 
@@ -205,6 +206,14 @@ def metrics(folder):
 
 def losses(folder):
     return [(row["step"], row["loss"]) for row in metrics(folder)]
+
+
+def long_run(folder, **options):
+    process = start(
+        "python", "train.py", *TINY.split(), "--steps", 10**6, "--out", folder, **options
+    )
+    wait_for_steps(folder, 2, process)
+    return process
 
 
 def wait_for_steps(folder, count, process):
@@ -354,3 +363,35 @@ def behind_a_frozen_head(stage, reentrant):
     optimizer.step()
     on_cpu = {name: value.cpu() for name, value in weights(model).items()}
     return on_cpu, sum(e.sent for e in log.events if e.kind == "reduce-scatter")
+
+
+EVERY_STAGE = pytest.mark.parametrize("stage", [1, 2, 3])
+
+
+def three_steps(stage, model, backward=None):
+    optimizer = shard(stage, model)
+    for step in range(3):
+        optimizer.zero_grad()
+        if backward:
+            backward(rows(stage, step))
+        else:
+            model(rows(stage, step)).square().mean().backward()
+        optimizer.step()
+    return weights(model)
+
+
+def agrees(loop, stage, *args, ranks=3):
+    for got in launch(ranks, loop, stage, *args):
+        assert_same(got, loop(0, *args))
+
+
+def raises(loop, message):
+    """Each rank must raise, so that none is left waiting."""
+    for text in launch(2, error_of, loop):
+        assert message in text
+
+
+def error_of(loop):
+    with pytest.raises((RuntimeError, ValueError)) as caught:
+        loop()
+    return str(caught.value)

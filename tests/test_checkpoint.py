@@ -453,3 +453,27 @@ def test_format_1_always_loads(name, strategy):
     loaded, state = launch(3, load_fixture, name, strategy)[0]
     assert (loaded.step, loaded.settings["dim"]) == (2, 4)
     assert_identical(state, torch.load(FIXTURE / "full" / "step-00000002" / "state.pt"))
+
+
+def test_checkpoints_refuse_a_url():
+    with pytest.raises(checkpoint.CheckpointError, match="is a URL"):
+        checkpoint.save("gs://bucket/run", 1, *small())
+
+
+def test_keep_does_not_count_a_damaged_checkpoint(tmp_path):
+    paths = [checkpoint.save(tmp_path, step, *small()) for step in (1, 2, 3)]
+    flip(paths[2] / "__0_0.distcp")
+    checkpoint.save(tmp_path, 4, *small(), keep=2)
+    assert [int(name[5:]) for name in sorted(os.listdir(tmp_path))] == [2, 3, 4]
+    checkpoint.save(tmp_path, 5, *small(), keep=2)
+    assert [int(name[5:]) for name in sorted(os.listdir(tmp_path))] == [4, 5]
+
+
+def test_a_manifest_is_judged_by_its_content(tmp_path):
+    path = checkpoint.save(tmp_path, 1, *small())
+    manifest = path / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert checkpoint.load(path, *small()).step == 1
+    manifest.write_bytes(manifest.read_bytes().replace(b'"step": 1', b'"step": 2'))
+    with pytest.raises(checkpoint.CheckpointError, match="is damaged"):
+        checkpoint.load(path, *small())

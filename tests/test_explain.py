@@ -11,6 +11,9 @@ from launch import CPU, ROOT, launch, run_script
 import explain
 import measure
 import train
+from chores import (
+    flags,
+)
 
 
 def test_every_layout_agrees_with_one_process_and_with_its_formula():
@@ -187,3 +190,8 @@ def precision_during_the_comparison():
 
 def test_the_comparison_turns_tf32_off():
     assert launch(1, precision_during_the_comparison) == [{False}]
+
+
+def test_a_dry_run_has_a_limit():
+    with pytest.raises(ValueError, match="at most"):
+        explain.dry_run(flags.Config(), 10**10)

@@ -8,6 +8,15 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
+from helpers import (
+    EVERY_STAGE,
+    Net,
+    agrees,
+    rows,
+    shard,
+    weights,
+)
 from launch import CPU, assert_same, launch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -15,6 +24,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 import accumulate
 import device
+import measure
 import train
 from chores import flags
 from zero import ZeroOptimizer, apply_zero3
@@ -361,3 +371,23 @@ def test_memory_follows_the_formula_even_during_backward(stage, formula):
     for held in launch(4, bytes_per_parameter, f"zero{stage}"):
         assert held["step"] == pytest.approx(formula, rel=0.05)
         assert held["backward"] < formula + 1.5  # for buffers; unsent gradients would take 3
+
+
+def on_native_collectives(stage):
+    with pytest.MonkeyPatch.context() as patch, measure.Collectives() as log:
+        patch.setattr(dist, "get_backend_config", lambda *_: "cpu:other")  # gloo does have them
+        model = Net()
+        optimizer = shard(stage, model)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(rows(stage, step)).square().mean().backward()
+            optimizer.step()
+    for event in log.events:
+        assert event.carried_as != "all-to-all"
+        assert event.kind == "broadcast" or event.size % (16 * dist.get_world_size()) == 0
+    return weights(model)
+
+
+@EVERY_STAGE
+def test_the_native_collectives_with_pieces_of_16_bytes(stage):
+    agrees(on_native_collectives, stage)
