@@ -110,7 +110,8 @@ for uses_no_sync in (False, True):
     meter = meters.Meter(model, optimizer)
     for step in meter.steps():
         inputs, labels = padded_batch(step)
-        # These hooks take the mean over the ranks, and not the sum, so they divide by N for us.
+        # We must again divide by all ranks' real tokens, which this time we count directly. The
+        # hooks take a mean over the ranks, and so do a part of that division for us: the part by N.
         divisor = (labels != PADDING).sum() / N
         xs, ys = inputs.chunk(N)[rank].split(SEQ), labels.chunk(N)[rank].split(SEQ)
         optimizer.zero_grad()

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -107,8 +108,8 @@ def score(trained: Trained, file: Path) -> str:
             raise ValueError(f"{file} has a token outside the model's vocabulary")
         # The file's last window is short. We pad it with labels of -100, which have no loss.
         padding = (0, -(len(piece) - 1) % seq_len)
-        inputs = torch.nn.functional.pad(piece[:-1], padding).view(-1, seq_len)
-        labels = torch.nn.functional.pad(piece[1:], padding, value=-100)
+        inputs = F.pad(piece[:-1], padding).view(-1, seq_len)
+        labels = F.pad(piece[1:], padding, value=-100)
         logits = trained.logits(inputs)
         total += summed_cross_entropy(logits, labels.to(logits.device)).item()
 
