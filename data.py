@@ -149,14 +149,14 @@ def load_corpus(
     window = seq_len + 1  # the inputs, and one more token for the last label
     if sources.validation:
         label = f"the validation data ({validation or sources.validation[0]})"
-        held_out, its_fingerprint = read_files(label, sources.validation, vocab_size, end_of_row)
+        held_out, val_fingerprint = read_files(label, sources.validation, vocab_size, end_of_row)
         _check_length(name, tokens, window, seq_len)
         _check_length(label, held_out, window, seq_len)
     else:
         _check_length(name, tokens, 2 * window, seq_len)  # one to train on, one to validate on
         split = len(tokens) - max(window, int(len(tokens) * VALIDATION_SHARE))
         split -= (split - 1) % seq_len  # so that the last window ends there
-        tokens, held_out, its_fingerprint = tokens[:split], tokens[split:], None
+        tokens, held_out, val_fingerprint = tokens[:split], tokens[split:], None
     return Corpus(
         name,
         tokens,
@@ -166,7 +166,7 @@ def load_corpus(
         is_text,
         fingerprint,
         files=len(sources.training) or 1,  # the built-in text counts as one
-        validation_fingerprint=its_fingerprint,
+        validation_fingerprint=val_fingerprint,
         sources=sources,
     )
 
@@ -362,7 +362,10 @@ def _text_as_tokens(
 
 
 def _read_text(name: str, files: Sequence[Path], end_of_row: str) -> bytearray:
-    """The files as UTF-8, with a newline between them. Only a small piece is ever held twice."""
+    """The files as UTF-8, with a newline between them.
+
+    We read a piece at a time, so as not to hold the text twice. Only a JSON array is read whole.
+    """
     too_large = f"{name} is over the limit of 1 GiB of text, so turn it into .npy or .bin tokens"
     if sum(file.stat().st_size for file in files) > MAX_TEXT_BYTES:
         raise DataError(too_large)

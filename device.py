@@ -500,6 +500,7 @@ class LaunchError(ValueError):
 
 
 def _check_launcher() -> None:
+    """srun and mpirun set no RANK, so each of their processes would take itself for a whole job."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return
     # Each of these says how many processes were started. SLURM_NTASKS is not among them, because a
@@ -520,8 +521,12 @@ def _check_launcher() -> None:
 
 
 def _device_to_bind(device: torch.device, backend: str) -> torch.device | None:
-    """From torch 2.15, NCCL takes GPU number LOCAL_RANK, and not the current one, unless told."""
-    # An older torch needs no telling, and if it is told, it makes its groups in another way.
+    """The GPU to name to NCCL, or None if we should name none.
+
+    From torch 2.15, NCCL ignores the GPU that this process has chosen. Unless we name one, it takes
+    number LOCAL_RANK. An older torch does use the chosen GPU. To name it there would only change
+    how torch makes further groups, so we don't.
+    """
     if device.type != "cuda" or "nccl" not in backend or torch.__version__ < "2.15.0.dev0":
         return None
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -51,6 +51,7 @@ from model import Block, Experts, ModelConfig, Transformer
 Report = dict[str, Any]
 STATE = ("parameters", "gradients", "optimizer")  # the parts of the model state
 FLOAT = 4  # bytes
+DEFAULT_DTYPE = "bfloat16"  # of the dry run and the estimates, as train.py chooses on a GPU
 MAX_DRY_RUN_RANKS, MAX_DRY_RUN_MICRO_BATCHES = 2**20, 2**12
 MICRO_BATCHES = 2  # on each rank, in the comparison
 
@@ -77,13 +78,15 @@ def compare(where: torch.device) -> Report:
     ranks = device.world_size()
     base = flags.Config(dim=256, layers=2, seq_len=32, dtype="float32", clip=0, micro_batch_size=1)
     rows = {}
-    meshes: dict[tuple[int, ...], parallel.Meshes] = {}  # rows share them, as groups take memory
+    # Each process group takes memory on a GPU, so rows with the same grid of ranks share a mesh.
+    meshes: dict[tuple[int, ...], parallel.Meshes] = {}
     for name, changes in layouts(ranks).items():
         config = replace(base, **changes)
         config = replace(config, batch_size=MICRO_BATCHES * ranks // config.tp)
         degrees = (config.replicas, config.tp, config.ep, config.experts)
         job = train.build_job(config, where, meshes=meshes.get(degrees))
-        meshes[degrees], rows[name] = job.meshes, measure_layout(job)
+        meshes[degrees] = job.meshes
+        rows[name] = measure_layout(job)
     recompute = {}
     if device.is_main():  # recompute sends nothing, so one rank can measure it
         recompute = {mode: measure_recompute(mode) for mode in flags.RECOMPUTE}
@@ -362,7 +365,7 @@ def dry_run(config: flags.Config, ranks: int) -> Report:
     if config.micro_batches(ranks)[0] > MAX_DRY_RUN_MICRO_BATCHES:
         most = f"{MAX_DRY_RUN_MICRO_BATCHES:,} micro-batches"
         raise ValueError(f"a dry run takes at most {most}, so lower --batch-size")
-    config = replace(config, dtype=config.dtype or "bfloat16")  # as train.py chooses on a GPU
+    config = replace(config, dtype=config.dtype or DEFAULT_DTYPE)
     # A large model takes minutes. We count each block's forward and backward, in each micro-batch
     # of the step, and in one more that comes first to warm up.
     passes = 2 * config.layers * (1 + config.micro_batches(ranks)[0])
@@ -386,26 +389,31 @@ def norms_as_on_a_gpu() -> AbstractContextManager:
     return patch.object(F, "rms_norm", partial(checkpoint, F.rms_norm, use_reentrant=False))
 
 
+def count_passes(model: nn.Module, progress: tqdm) -> None:
+    """Moves the progress bar on at each block's forward, and again at its backward."""
+
+    def after_forward(_block: nn.Module, _inputs: Any, outputs: tuple[Tensor, ...]) -> None:
+        progress.update()
+        outputs[0].register_hook(before_backward)  # it runs when this output has its gradient
+
+    def before_backward(_gradient: Tensor) -> None:
+        progress.update()
+
+    for block in parallel.find_blocks(model, Block):
+        block.register_forward_hook(after_forward)
+
+
 def step_on_fake_tensors(config: flags.Config, progress: tqdm) -> Report:
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # no public names
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
     job = train.build_job(config, torch.device("cpu"), dry_run=True)
+    count_passes(job.model, progress)
     rounds, size = config.micro_batches(device.world_size())
     sync = train.sync_mode(config)
     choices = size * config.seq_len * config.top_k  # (token, expert) pairs in a micro-batch
     if config.sequence_parallel:
         choices //= config.tp
-
-    def count_passes(_block: nn.Module, _inputs: Any, outputs: tuple[Tensor, ...]) -> None:
-        progress.update()
-        outputs[0].register_hook(count_backward)
-
-    def count_backward(_gradient: Tensor) -> None:
-        progress.update()
-
-    for block in parallel.find_blocks(job.model, Block):
-        block.register_forward_hook(count_passes)
 
     def even_split(counts: Tensor) -> list[int]:
         return [(choices + index) // len(counts) for index in range(len(counts))]
@@ -540,7 +548,7 @@ def cost_layout(config: flags.Config, ranks: int) -> cost.Layout:
         sequence_parallel=config.sequence_parallel,
         grad_sync=train.sync_mode(config),
         reshard_after_forward=config.reshard_after_forward,
-        dtype=config.dtype or "bfloat16",  # as train.py chooses on an accelerator
+        dtype=config.dtype or DEFAULT_DTYPE,
         reduce_dtype=config.reduce_dtype,
     )
 

@@ -224,7 +224,8 @@ class MoE(nn.Module):
         order = chosen.flatten().float().argsort(stable=True)
         sorted_tokens = tokens.index_select(0, order // self.top_k)  # the token behind each choice
         answers = self.experts(sorted_tokens, counts)
-        answers = torch.empty_like(answers).index_copy_(0, order, answers)  # undoes the sort
+        # Undo the sort: answer i belongs to choice order[i], so we copy it to that row.
+        answers = torch.empty_like(answers).index_copy_(0, order, answers)
         answers = answers.unflatten(0, chosen.shape)  # [B T, K, D]
         # The weights are not rescaled to sum to 1: with K = 1 the router would get no gradient.
         return (answers * weights.unsqueeze(-1)).sum(1)

@@ -388,7 +388,8 @@ def _exchange(
     # 3. Send the tokens, run this rank's experts on what arrives, and send the answers back.
     arrived = _AllToAll.apply(tokens, send_sizes, receive_sizes, group)
     answers = run_own_experts(arrived.index_select(0, order), own_counts)
-    answers = torch.empty_like(answers).index_copy_(0, order, answers)  # undoes the sort
+    # Undo the sort: answer i belongs to the row that arrived at order[i], so we copy it there.
+    answers = torch.empty_like(answers).index_copy_(0, order, answers)
     return _AllToAll.apply(answers, receive_sizes, send_sizes, group)
 
 

@@ -54,9 +54,12 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
         for step in range(done + 1, config.steps + 1):
             with report.profile(config, step, done):
                 start = time.perf_counter()
-                batch = corpus.batch_after(seen, config.batch_size, config.seed)  # all ranks' data
+                # Every rank makes the same global batch, and `job.step` takes this rank's part.
+                batch = corpus.batch_after(seen, config.batch_size, config.seed)
                 metrics = job.step(step, batch)
-                must_stop = vote_to_stop()  # it also waits for the device to finish the step
+                # A signal to stop may reach only one rank, so the ranks vote, by an all-reduce. To
+                # read its result makes the host wait for the device, so the time below is true.
+                must_stop = vote_to_stop()
                 metrics["seconds"] = time.perf_counter() - start
             seen += config.batch_size
             metrics["epoch"] = seen / corpus.sequences_in_epoch
@@ -170,15 +173,16 @@ def learning_rate(config: flags.Config, step: int) -> float:
 def sync_mode(config: flags.Config) -> str:
     """Which of a step's micro-batches reduce their gradients, unless --grad-sync says.
 
-    To reduce only after the last micro-batch sends least. But until then, a rank must add up full
-    gradients. So we put a reduction off only where that takes no more memory.
+    To reduce only after the last micro-batch sends least, as lesson 5's `no_sync` does. But until
+    then, a rank must add up full gradients. So we put a reduction off only where that takes no more
+    memory, or where we must. Lesson 21 has the three modes.
     """
     if config.grad_sync:
         return config.grad_sync
     if config.strategy == "fsdp2" and config.replicas > 1:
         return "replicas-last"  # HSDP's all-reduce can wait, since the shards add up meanwhile
     if config.strategy == "fsdp1" and config.offload:
-        return "last"  # FSDP1 would keep only its latest reduction, and lose the earlier ones
+        return "last"  # we must: FSDP1 would keep its latest reduction, and lose the earlier ones
     if config.shards_weights or config.strategy == "zero2":
         return "every"  # these keep no full gradients
     return "last"  # DDP and stage 1 hold full gradients anyway

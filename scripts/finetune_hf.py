@@ -35,14 +35,7 @@ import checkpoint
 import data
 import device
 import parallel
-from chores import (
-    errors,
-    flags,
-    output,
-    report,
-    resuming,
-    stopping,
-)
+from chores import errors, flags, output, report, resuming, stopping
 from chores.report import say
 from model_parallel import summed_cross_entropy
 

@@ -18,9 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from chores import (
-    reading,
-)
+from chores import reading
 from chores.report import say
 
 WEIGHTS = ["model.safetensors", "pytorch_model.bin"]  # in the order that transformers looks
@@ -80,7 +78,9 @@ def _ignored_weights(model: Any, name: str, out: Path) -> dict[str, Tensor]:
     """
     # A key can also be absent because it was written under another name. To add its untuned weight
     # would be wrong, so we take only the keys that the model's class says that it passes over.
-    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    patterns = model._keys_to_ignore_on_load_unexpected
+    if not patterns:  # as for most models, whose files we then need not read again
+        return {}
     kept = set(model.state_dict())
     for file in _weight_files(str(out)):
         kept.update(load_state_dict(file, map_location="meta"))
@@ -112,7 +112,11 @@ def _add_weights(folder: Path, weights: dict[str, Tensor]) -> None:
 
 
 def _check_opens_as(model: Any, out: Path) -> None:
-    """If transformers does load a weight that we added, that untuned weight hides a tuned one."""
+    """Opens `out` as a user would, and checks that it gives the tuned weights.
+
+    We expect transformers to pass over the weights that we added. If it loaded one after all, that
+    untuned weight would take a tuned one's place, with no error.
+    """
     opened = AutoModelForCausalLM.from_pretrained(out).state_dict()
     for key, weight in model.state_dict().items():
         if not weight.equal(opened[key]):

@@ -27,14 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import checkpoint
 import data
 import device
-from chores import (
-    errors,
-    flags,
-    hf_config,
-    reading,
-    report,
-    resuming,
-)
+from chores import errors, flags, hf_config, reading, report, resuming
 from model import ROPE_THETA, ModelConfig, Transformer
 from model_parallel import summed_cross_entropy
 

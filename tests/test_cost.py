@@ -19,11 +19,7 @@ import device
 import explain
 import measure
 import train
-from chores import (
-    flags,
-    hf_config,
-    report,
-)
+from chores import flags, hf_config, report
 from model import ModelConfig, Transformer
 
 H100 = cost.CLUSTERS["h100"]

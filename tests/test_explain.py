@@ -11,9 +11,7 @@ from launch import CPU, ROOT, launch, run_script
 import explain
 import measure
 import train
-from chores import (
-    flags,
-)
+from chores import flags
 
 
 def test_every_layout_agrees_with_one_process_and_with_its_formula():

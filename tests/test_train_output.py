@@ -19,9 +19,7 @@ from launch import ROOT, finish, launch
 
 import checkpoint
 import device
-from chores import (
-    output,
-)
+from chores import output
 
 
 def test_export_replaces_only_weights_or_nothing(tmp_path):

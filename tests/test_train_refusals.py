@@ -12,10 +12,7 @@ from launch import CPU, ROOT, launch, run, run_script
 import data
 import device
 import train
-from chores import (
-    errors,
-    flags,
-)
+from chores import errors, flags
 
 
 @pytest.mark.parametrize("flag", ["--out", "--export", "--data", "--init-from"])

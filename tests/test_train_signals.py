@@ -15,10 +15,7 @@ from launch import CPU, ROOT, finish, launch, run, start
 import checkpoint
 import device
 import train
-from chores import (
-    report,
-    stopping,
-)
+from chores import report, stopping
 
 
 @pytest.mark.parametrize("make_stdout", [os.pipe, pty.openpty])
