@@ -1,18 +1,25 @@
-"""ZeRO stages 1, 2 and 3, written on plain collectives. Stage 3 is what FSDP does inside.
+"""ZeRO stages 1, 2 and 3, written by hand on two collectives. Stage 3 is what FSDP does inside.
 
-DDP keeps 16 bytes per parameter on every rank: the weight, its gradient and Adam's two moments.
-But an all-reduce is a reduce-scatter followed by an all-gather. Shard each weight by rows, put the
-update between those two halves, and a rank needs state for its own shard only (arXiv:1910.02054).
+This file assumes lessons 1 to 11. Lessons 6, 7 and 8 built the three stages in their simplest form
+(arXiv:1910.02054). As there, each of N ranks owns 1/N of the rows of each weight: its shard.
 
-              shards                  bytes held    reduce-scatters    all-gathers
-    stage 1   the optimizer's state   8 + 8/N       in backward        after the update
-    stage 2   and the gradients       4 + 12/N      in backward        after the update
-    stage 3   and the weights         16/N          in backward        in forward and in backward
+              what is sharded          bytes per    reduce-scatters        all-gathers
+                                       parameter    the gradients          the weights
+    stage 1   the optimizer's state    8 + 8/N      in the last backward   after the update
+    stage 2   the gradients too        4 + 12/N     in every backward      after the update
+    stage 3   the weights too          16/N         in every backward      in forward and backward
 
-In every stage, backward leaves the mean gradient in `.grad`, as a DTensor: this rank's shard,
-labelled with the full shape. So an ordinary loop works, with torch's own clipping and GradScaler.
-To read a gradient yourself, use `.full_tensor()`: even `.grad.norm().item()` sees just one shard.
-All ranks must run equally many backwards and, in stage 3, call the same blocks in the same order.
+The code here adds three things to those lessons:
+
+1. Buckets. Many weights share one collective, which saves latency, as in lesson 4.
+2. Overlap. We start a collective, go on computing, and wait for it later, as in lesson 2.
+3. An ordinary `.grad`. The lessons gave the mean gradient to a separate tensor, where torch's own
+   `clip_grad_norm_` and GradScaler would never find it. Here, backward leaves this rank's shard of
+   the mean gradient in the parameter's own `.grad`, as a DTensor. So an ordinary loop works.
+
+To read such a gradient yourself, call `.full_tensor()` on it, or you will see just one shard. All
+ranks must run equally many backwards. In stage 3, they must also call the same blocks in the same
+order.
 
     import time
     import torch
@@ -54,19 +61,148 @@ from torch.utils._pytree import tree_map_only  # no public name
 
 __all__ = ["ZeroOptimizer", "apply_zero3"]
 
-# Stages 1 and 2. A `_Weight` has a `full` tensor and this rank's `shard` of it. A `_Bucket` is some
-# weights that share a collective. Starting one gives `finish`, which waits and unpacks the result.
+# torch's two collectives. They got these names in torch 2.13.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+# A bucket, and its two collectives
+#
+# All three stages keep a small object, a `_Weight`, for each parameter. It has two tensors:
+#
+#     weight.full     the parameter that forward and backward use, with all its rows
+#     weight.shard    a view of this rank's rows of `weight.full`
+#
+# Backward gives `weight.full` a gradient from this rank's tokens alone. We call that the local
+# gradient. The update needs the mean gradient, which is the mean of all ranks' local gradients.
+
+
+class _Bucket:
+    """Several weights that share one collective.
+
+    A collective takes a single tensor, so we pack the weights into a buffer. The buffer has one
+    piece for each rank. A rank's piece has the rows that this rank owns, of every weight in the
+    bucket. Here are 3 ranks, a weight A with 5 rows, and a weight B with 3 rows:
+
+                           A         B
+        rank 0's piece     a0 a1     b0
+        rank 1's piece     a2 a3     b1
+        rank 2's piece     a4 .      b2      The dot is padding, as all pieces must have one length.
+
+    Every rank has such a buffer, with all three pieces. The two collectives use it in this way:
+
+                          holds        before, a rank has filled in    afterwards, it has
+        all-gather        weights      only its own piece              all the pieces
+        reduce-scatter    gradients    all the pieces                  its own piece, summed
+
+    The two methods only start their collective. As in lesson 2, each returns a function, `finish`.
+    Call that later, to wait for the collective and unpack what has arrived.
+    """
+
+    def __init__(self, weights: list["_Weight"]) -> None:
+        self.weights = weights
+        self.params = {weight.full for weight in weights}
+        self.collectives = _choose_collectives(weights)  # a `_Collectives`, the next class
+        self.shard_buffer = _ShardBuffer(weights)  # it has memory only from `pack` to `unpack`
+
+    def start_all_gather(self, shards: list[Tensor]) -> Callable[[], None]:
+        """Takes this rank's shard of each weight. `finish` then fills in each `weight.full`."""
+        buffer = self.shard_buffer
+        buffer.pack(shards)
+        wait = self.collectives.start_all_gather(buffer.pieces)
+
+        def finish() -> None:
+            wait()
+            buffer.unpack_into_full_weights()
+            buffer.check_all_ranks_sent_this_bucket()
+
+        return finish
+
+    def start_reduce_scatter(
+        self, local_gradients: dict["_Weight", Tensor | None], keep_buffer: bool = False
+    ) -> Callable[[], dict["_Weight", Tensor]]:
+        """Takes each local gradient. `finish` returns this rank's shard of each mean gradient."""
+        buffer = _GradientBuffer(local_gradients)  # packs them, with zeros for any that is None
+        wait = self.collectives.start_reduce_scatter(buffer.pieces)
+
+        def finish() -> dict[_Weight, Tensor]:
+            wait()
+            buffer.check_all_ranks_sent_this_bucket()
+            total = buffer.pieces[self.collectives.rank]
+            if keep_buffer:
+                mean = total.div_(self.collectives.ranks)  # in place, so the whole buffer lives on
+            else:
+                mean = total / self.collectives.ranks  # a new tensor, so the buffer can be freed
+            return buffer.unpack(mean)
+
+        return finish
+
+
+class _Collectives:
+    """torch's two collectives, in place on `pieces`, whose shape is [N, the length of a piece].
+
+    Each method starts its collective, and returns the function that waits for it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.ranks = group, group.rank(), group.size()
+
+    def start_all_gather(self, pieces: Tensor) -> Callable[[], Any]:
+        """Sends our own piece to all ranks, and receives theirs into the other pieces."""
+        output, own_piece = pieces.view(-1), pieces[self.rank]
+        work = _all_gather(output, own_piece, group=self.group, async_op=True)
+        return work.wait
+
+    def start_reduce_scatter(self, pieces: Tensor) -> Callable[[], Any]:
+        """Overwrites our own piece with the sum of what all ranks have in that piece."""
+        output, all_pieces = pieces[self.rank], pieces.view(-1)
+        work = _reduce_scatter(output, all_pieces, group=self.group, async_op=True)
+        return work.wait
+
+
+def _finish(in_flight: list[Callable[[], None]], leave: int = 0) -> None:
+    """Calls the `finish` functions in a list, oldest first, until only `leave` of them are left."""
+    while len(in_flight) > leave:
+        finish = in_flight.pop(0)
+        finish()
+
+
+# Stages 1 and 2
+#
+# Here is one parameter through a step. The model always has all its rows.
+#
+#     when                             the parameter                  its .grad
+#     after zero_grad                  up to date                     None
+#     backward has reached it          up to date                     the local gradient
+#     its bucket is in flight          up to date                     None
+#     backward has ended               up to date                     our shard of the mean gradient
+#     we have updated our shard        only our own rows are new      the same
+#     the all-gather has finished      up to date                     the same
+#
+# The stages differ in when they reduce-scatter. Take a step of three micro-batches:
+#
+#                backward 1        backward 2        backward 3        the gradients add up in
+#     stage 1    sends nothing     sends nothing     reduce-scatter    the full local gradients
+#     stage 2    reduce-scatter    reduce-scatter    reduce-scatter    the shards of the mean
+#
+# So stage 1 sends less, and stage 2 holds less. Only the training loop knows which backward is the
+# last. Under stage 1, the loop must therefore run the earlier ones within lesson 5's `no_sync`. If
+# it doesn't, every backward reduce-scatters. The gradient is still right, but more is sent.
 
 
 class ZeroOptimizer(Optimizer):
     """An `optimizer_class` with sharded state, for a model that is not wrapped in DDP.
 
-    Both stages reduce-scatter in every backward, unless you use `no_sync`. Stage 1 is meant for
-    that, as in lesson 6, since it holds full gradients anyway. Stage 2 would lose its saving.
+    `params` is usually the model. All ranks then start from rank 0's parameters and buffers.
+    `params` may also be parameters, or groups of them, as for any optimizer. In that case, pass
+    `model` as well, so that we can copy rank 0's buffers. `defaults` go to `optimizer_class`.
 
-    `params` is the model, and all ranks then start from rank 0's parameters and buffers. Or it is
-    parameters, or groups of them, and then you give the `model` too, for the sake of its buffers.
-    `optimizer_class` must treat each element alone, as SGD and Adam do, and Muon and LAMB don't.
+    With `stage=1`, use `no_sync` for all but the last micro-batch. A rank then needs memory for
+    full gradients in every step, so stage 1 keeps each bucket's full buffer until `zero_grad`.
+    With `stage=2`, a bucket's buffer is freed as soon as its reduce-scatter has finished.
+
+    A rank updates only its own rows, so `optimizer_class` must update each element without looking
+    at the others. SGD and Adam do. Muon and LAMB need the whole matrix, and are refused.
     """
 
     def __init__(
@@ -83,51 +219,55 @@ class ZeroOptimizer(Optimizer):
         if isinstance(params, nn.Module):
             model, params = params, params.parameters()
         self._make_inner = functools.partial(optimizer_class, **defaults)
-        super().__init__(params, {})
-        self._reducer = _Reducer(group, stage, bucket_bytes)  # it hooks into backward
-        self._shard(self.param_groups)
+        super().__init__(params, {})  # this fills in `self.param_groups`
+
+        # The reducer hooks into backward, and reduce-scatters the gradients. It is the next class.
+        self._reducer = _ReducerForAnyLoop(group, stage, bucket_bytes)
+        _check_can_update_shards(self, self.param_groups)
+        for param_group in self.param_groups:
+            self._reducer.add(param_group["params"])
         if model is not None:
             _copy_from_rank_0(model.buffers(), group)
-        # The inner optimizer does the updates. Its parameters are our shards, as in lesson 6.
-        self._inner = self._make_inner(_groups_of_shards(self))
+
+        # The inner optimizer does the updates. As in lesson 6, its parameters are only our shards.
+        self._inner = self._make_inner(_param_groups_of_shards(self))
         self.defaults = self._inner.defaults
-        _take_back_from_inner(self)
+        _take_state_from_inner(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._reducer.reduce_leftover_gradients()  # if even the last backward was under `no_sync`
 
-        # 1. Reduce-scatter any gradients that backward has not. It usually has: see `_reduce`.
-        self._reducer.reduce_if_needed()
-
-        # 2. Update the shards. Each is a view of this rank's rows of a full weight.
-        _hand_to_inner(self)  # their gradients, their state, and settings such as the learning rate
+        # 1. Update our shards. Each is a view, so this changes our own rows of the full weight.
+        for weight in self._reducer.weights.values():
+            weight.shard.grad = weight.local_tensor_of(weight.full.grad)  # unwraps the DTensor
+        # Schedulers and checkpoints look at this outer optimizer. So between steps, it is the one
+        # that has the settings, such as the learning rate, and the state, such as Adam's moments.
+        _give_state_to_inner(self)
         self._inner.step()
-        _take_back_from_inner(self)
+        _take_state_from_inner(self)
 
-        # 3. All-gather the updated shards, so that every rank has the full weights again.
+        # 2. All-gather the updated shards, so that every rank has all the new rows.
         in_flight = []
         for bucket in self._reducer.buckets:
-            in_flight.append(bucket.all_gather([weight.shard for weight in bucket.weights]))
-            _wait_for(in_flight, all_but=1)
-        _wait_for(in_flight)
+            shards = [weight.shard for weight in bucket.weights]
+            in_flight.append(bucket.start_all_gather(shards))
+            _finish(in_flight, leave=1)  # unpacks the previous bucket while this one is in flight
+        _finish(in_flight)
         return loss
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Goes around all but the last micro-batch. Their gradients add up in full, unsent."""
-        return _without_sync(self._reducer)
+        """Within this, backward sends nothing, and the local gradients add up in `.grad`."""
+        return _without_sync(self._reducer)  # turns the reducer's `sync` off for a while
+
+    # The other three methods are those that every optimizer has.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if hasattr(self, "_reducer"):  # or else `__init__` is still collecting its groups
-            self._shard(self.param_groups[-1:])
-
-    def _shard(self, groups: list[dict[str, Any]]) -> None:
-        # Sharding may copy a parameter, which would hide that it shared memory. So check all first.
-        _check_no_shared_memory({one for group in self.param_groups for one in group["params"]})
-        for group in groups:
-            _check_elementwise(self._make_inner, group)
-            self._reducer.add(group["params"])
+        if hasattr(self, "_reducer"):  # `Optimizer.__init__` calls this too, before we have one
+            _check_can_update_shards(self, [param_group])
+            self._reducer.add(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
         """What a plain optimizer would give, but with DTensors for the state that is sharded."""
@@ -138,22 +278,106 @@ class ZeroOptimizer(Optimizer):
         super().load_state_dict(_convert_state(self, state_dict, _shard_of_state))
 
 
-def _reduce(bucket: "_Bucket", stage: int, means: dict[Tensor, DTensor]) -> Callable[[], None]:
-    """Starts a bucket's reduce-scatter. A hook calls this once its weights all have a gradient.
+class _Reducer:
+    """The hooks that reduce-scatter each bucket while backward is still running.
 
-    `means` has this rank's shard of each mean gradient so far, which goes to `.grad` when backward
-    ends. `add_up` folds an earlier micro-batch's in, so that the new mean includes it just once.
+    Autograd calls two hooks for each parameter: one just before it adds a gradient to `.grad`, and
+    one just after. In a whole backward, the methods below therefore run in this order:
+
+        before_backward                    once, from the very first `before_gradient`
+        before_gradient, after_gradient    for each parameter. A bucket is sent when it is ready.
+        after_backward                     once, when autograd has finished
+
+    This class is all that an ordinary loop needs. `ZeroOptimizer` uses `_ReducerForAnyLoop`, which
+    is a subclass that also copes with some rare loops.
     """
-    local = {}
-    for weight in bucket.weights:
-        local[weight] = weight.add_up(means.pop(weight.full, None), weight.full.grad)
-        weight.full.grad = None
-    # The one difference between the stages: stage 1 keeps the buffer that these are packed into.
-    finish = bucket.reduce_scatter(local, keep_full=stage == 1)
-    return lambda: means.update({weight.full: mean for weight, mean in finish().items()})
+
+    def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
+        _check_stage(stage)
+        self.group, self.stage = group, stage
+        self.planner = _BucketPlanner(group, bucket_bytes)  # it decides who shares a bucket
+        self.weights = self.planner.weights  # for each parameter, its `_Weight`
+        self.buckets: list[_Bucket] = []
+        self.sync = True  # False within `no_sync`
+        self.backward = _BackwardWatch()  # it notices when a backward begins and ends
+
+    def add(self, params: list[Tensor]) -> None:
+        _copy_from_rank_0(params, self.group)
+        for param in params:
+            self.planner.add(param)
+            _register_gradient_hooks(param, self.before_gradient, self.after_gradient)
+
+    def before_gradient(self) -> None:
+        if self.backward.has_just_begun():
+            self.backward.call_at_end(self.after_backward)
+            self.before_backward()
+
+    def before_backward(self) -> None:
+        # The buckets come in the order in which we expect their gradients: the last layer's first.
+        self.buckets = self.planner.plan()
+        self.unsent = list(self.buckets)
+        self.ready: dict[Tensor, bool] = {}  # the parameters that this backward has reached
+        self.in_flight: list[Callable[[], None]] = []
+
+        # An earlier micro-batch may have left a shard of the mean gradient in `.grad`. Autograd is
+        # about to add a full local gradient to `.grad`, and it can't add a full tensor to a shard.
+        # So we move those shards into `means`, until this backward has ended.
+        self.means: dict[Tensor, DTensor] = {}
+        for param in self.weights:
+            if isinstance(param.grad, DTensor):
+                self.means[param] = param.grad
+                param.grad = None
+
+    def after_gradient(self, param: Tensor) -> None:
+        self.ready[param] = True
+        # All ranks must send the buckets in the same order, or one rank's bucket would be added to
+        # another rank's different bucket. So only the first unsent bucket may go, even if a later
+        # bucket is ready sooner.
+        while self.sync and self.unsent and self.is_ready(self.unsent[0]):
+            self.send(self.unsent.pop(0))
+
+    def is_ready(self, bucket: _Bucket) -> bool:
+        return bucket.params <= self.ready.keys()  # for sets, <= means "is a subset of"
+
+    def send(self, bucket: _Bucket) -> None:
+        # `take_local_gradient` returns the parameter's `.grad`, and sets `.grad` to None.
+        local_gradients = {weight: weight.take_local_gradient() for weight in bucket.weights}
+        finish = bucket.start_reduce_scatter(local_gradients, keep_buffer=self.stage == 1)
+        del local_gradients  # they are in the buffer now, so this frees them
+
+        def finish_and_accumulate() -> None:
+            for weight, mean in finish().items():
+                # As in lesson 7, the micro-batches add up in the shard. The result is a DTensor.
+                self.means[weight.full] = weight.accumulate(self.means.get(weight.full), mean)
+
+        # This bucket stays in flight while backward goes on. But we do wait for the previous
+        # bucket. Otherwise, on a slow link, the buffers would pile up to the size of the model.
+        self.in_flight.append(finish_and_accumulate)
+        _finish(self.in_flight, leave=1)
+
+    def after_backward(self) -> None:
+        # If this rank's forward didn't use some weight, that weight's bucket never became ready.
+        # The other ranks are waiting for the bucket, so we send it now, and all those behind it.
+        while self.sync and self.unsent:
+            self.send(self.unsent.pop(0))
+        _finish(self.in_flight)
+        for param, mean in self.means.items():
+            param.grad = mean
+        self.means = {}
 
 
 # Stage 3
+#
+# In stage 3, we keep two parameters for each weight, and swap them in and out of the model. One is
+# the shard: a DTensor with memory of its own, which the optimizer updates. The other is the full
+# weight, which forward and backward use. As in lesson 8, it has memory only while it is needed.
+#
+#     when                   the model has    full weight    full .grad        shard's .grad
+#     after zero_grad        the shard        no memory      None              None
+#     its block's forward    the full one     filled in      None              None
+#     until its backward     the shard        no memory      None              None
+#     its block's backward   the full one     filled in      local gradient    None
+#     backward has ended     the shard        no memory      None              shard of the mean
 
 
 def apply_zero3(
@@ -165,433 +389,529 @@ def apply_zero3(
     dtype: torch.dtype | None = None,
     reshard_after_forward: bool = True,
 ) -> None:
-    """Stage 3, in place. Afterwards, give the model's parameters to an ordinary optimizer.
+    """Shards a model's weights, in place. Afterwards, give its parameters to a plain optimizer.
 
-    Each parameter becomes a DTensor, sharded by rows. A unit is the weights that are all-gathered
-    together. Each of `blocks` is a unit, and the rest is the root unit. List the blocks in the
-    order in which they run, so that we can prefetch: start the next one's all-gather early. Hooks
-    on each unit's forward, and on its output for backward, then do this:
+    A unit is a set of weights that are all-gathered together, in one bucket. Each of `blocks` is a
+    unit. All the other weights, such as the embedding and the head, form one more unit: the root.
 
-        forward    root   unshard root, prefetch 1
-                   1      unshard 1, prefetch 2, compute, reshard 1
-                   2      unshard 2, prefetch 3, compute, reshard 2
-                   3      unshard 3, compute        (no reshard: backward needs 3 and the root next)
-        backward   3      prefetch 2, compute, reduce 3, reshard 3
-                   2      unshard 2, prefetch 1, compute, reduce 2, reshard 2
-                   1      unshard 1, compute, reduce 1, reshard 1
-                   root   reduce root, reshard root
+    To prefetch a unit is to start its all-gather early, while the unit before it still computes.
+    For that we must know which block comes next, so list `blocks` in the order in which they run.
+    With three blocks, a micro-batch goes like this:
 
-    With `reshard_after_forward=False`, all blocks stay unsharded until backward, and a micro-batch
-    sends no more than under DDP. A unit's floating-point weights and inputs are cast to `dtype`.
-    All ranks start from rank 0's parameters and buffers. A model on the meta device stays there,
-    and needs `device_type`. The model gains `no_sync()`, like the optimizer's, and `reshard()`.
-    Its `load_state_dict` takes full tensors, or the shards that this same rank saved.
+        forward    root       unshard the root and prefetch 1, compute the embedding
+                   block 1    unshard 1 and prefetch 2, compute, reshard 1
+                   block 2    unshard 2 and prefetch 3, compute, reshard 2
+                   block 3    unshard 3, compute
+                   root       compute the head
+        backward   root       compute the head
+                   block 3    prefetch 2, compute, reduce-scatter 3, reshard 3
+                   block 2    unshard 2 and prefetch 1, compute, reduce-scatter 2, reshard 2
+                   block 1    unshard 1, compute, reduce-scatter 1, reshard 1
+                   root       compute the embedding, reduce-scatter the root, reshard the root
+
+    Forward reshards neither the root nor the last block, because backward needs those two at once.
+    With `reshard_after_forward=False`, forward reshards no block at all. That takes more memory,
+    but backward then needs no all-gather.
+
+    With `dtype`, a unit computes in that dtype: we cast its floating-point weights and inputs.
+    All ranks start from rank 0's parameters and buffers. A model on the meta device has no memory
+    yet (lesson 15). We leave it there, and `device_type` must say where it is going to run.
+
+    The model gains two methods. `no_sync()` is like ZeroOptimizer's, and `reshard()` frees all the
+    full weights. Its `load_state_dict` takes full tensors, or the shards that this rank saved.
     """
-    blocks = list(dict.fromkeys(blocks))
+    blocks = list(dict.fromkeys(blocks))  # a block that is listed twice is still one unit
     device_type = device_type or next(model.parameters()).device.type
-    _check_can_shard(blocks, device_type)
-    _check_no_shared_memory(model.parameters())
-    buffers = [one for one in model.buffers() if one.device.type == device_type]
-    _copy_from_rank_0([*model.parameters(), *buffers], group)
-    mesh = DeviceMesh.from_group(group or dist.distributed_c10d._get_default_group(), device_type)
-    units = {module: _Unit(tag, mesh, dtype) for tag, module in enumerate([model, *blocks])}
-    _shard_parameters(model, units)
-    _Schedule(model, units, reshard_after_forward)  # it registers those hooks
+    _check_can_shard(model, blocks, device_type)
+    _start_from_rank_0(model, group, device_type)
+
+    mesh = DeviceMesh.from_group(group or _all_ranks(), device_type)
+    units = {module: _Unit(mesh, dtype) for module in [model, *blocks]}
+    _replace_parameters_by_shards(model, units)  # and gives each unit its `params`
+    _HooksForAnyLoop(model, units, reshard_after_forward)  # see `_Hooks`, below
 
 
 class _Unit:
-    """What lesson 8 does for a block: unshard (all-gather), reshard (free) and reduce-scatter."""
+    """Does to one unit's weights what lesson 8 did: unshard, reshard and reduce-scatter.
 
-    def __init__(self, tag: int, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
-        self.tag, self.mesh, self.dtype = tag, mesh, dtype
-        self.slots: list[_Slot] = []  # each has a shard, and the `_Weight` that it unshards into
-        self.bucket: Any = None  # made at the first all-gather, when the device is known
-        self.finish_all_gather: Callable[[], None] | None = None
-        self.is_unsharded = False
-        self.is_unreduced = False  # whether `no_sync` has left local gradients in the shards
-        self.on_gradient: Callable[[], None] = lambda: None  # the schedule puts its own here
-
-    def start_all_gather(self) -> None:
-        if self.slots and not self.is_unsharded and not self.finish_all_gather:
-            shards = [slot.find_shard()._local_tensor for slot in self.slots]
-            self.bucket = self.bucket or _make_full_tensors(self)
-            self.finish_all_gather = self.bucket.all_gather(shards)
-
-    def unshard(self) -> None:
-        """Gives the full tensors memory, waits for their values, and puts them into the model."""
-        self.start_all_gather()
-        if self.finish_all_gather:
-            for slot in self.slots:
-                slot.allocate()
-            self.finish_all_gather()
-            self.finish_all_gather, self.is_unsharded = None, True
-        for slot in self.slots:
-            slot.install_full()
-
-    def reshard(self) -> None:
-        """Puts the shards back into the model, and frees the memory of the full tensors."""
-        if self.finish_all_gather:  # a prefetch that was not needed
-            self.unshard()
-        if self.is_unsharded:
-            self.is_unsharded = False
-            for slot in self.slots:
-                slot.install_shard()
-                slot.free()
-
-    def reduce(self) -> Callable[[], None]:
-        """Reduce-scatters the full tensors' local gradients. The means go to the shards."""
-        slots = {slot.weight: slot for slot in self.slots if slot.trains()}
-        local = {weight: slot.take_local_gradient() for weight, slot in slots.items()}
-        finish = self.bucket.reduce_scatter(local)
-        self.is_unreduced = False
-
-        def receive() -> None:
-            for weight, mean in finish().items():
-                shard = slots[weight].shard  # only a loss on the shards has given it a gradient yet
-                shard.grad = mean if shard.grad is None else mean + shard.grad
-
-        return receive
-
-
-# The two collectives, which all stages share
-
-# torch 2.13 renamed them.
-_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-
-class _Bucket:
-    """Weights that share a collective. Here A has 5 rows and B has 2, and a dot is padding:
-
-                          A        B     used   tag
-        rank 0's piece    a0 a1    b0    1  1   7
-        rank 1's piece    a2 a3    b1    1  1   7
-        rank 2's piece    a4 .     .     1  1   7
-
-    In an all-gather, each rank fills in its own piece, and gets all three. In a reduce-scatter,
-    each fills in all three, and gets the sum of its own. It also sends "used", to say whether the
-    sender has a gradient for A and B. The tag numbers the bucket, to catch ranks out of step.
+    Each of `params` holds one weight's two parameters. The shard is `param.shard`, and the full
+    weight is `param.weight.full`.
     """
 
-    def __init__(self, weights: list["_Weight"], tag: int, in_place: bool = False) -> None:
-        self.weights, self.group = weights, weights[0].mesh.get_group()
-        self.params = {weight.full for weight in weights}
-        self.rank, self.ranks, device = weights[0].rank, weights[0].ranks, weights[0].full.device
-        backends = dist.get_backend_config(self.group)
-        self.on_gloo = self.ranks > 1 and f"{device.type}:gloo" in backends
-        self.others = [rank for rank in range(self.ranks) if rank != self.rank]
-        self.own = -1 if self.on_gloo else self.rank  # where our piece is. On gloo, it comes last.
-        self.tag = tag % (2**24 // self.ranks)  # so that a sum of tags is exact in fp32
+    def __init__(self, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
+        self.mesh, self.dtype = mesh, dtype
+        self.params: list[_ShardedParameter] = []
+        self.finish_all_gather: Callable[[], None] | None = None  # set while one is in flight
+        self.is_unsharded = False
 
-        # The all-gather sends bytes, so dtypes may differ. The widest go first, to stay aligned.
-        # A weight's column is unpacked into its `table`: its full tensor, as [ranks, bytes].
-        packed = sorted(weights, key=lambda weight: -weight.full.itemsize)
-        self.sizes = [weight.table.size(1) for weight in packed]
-        self.sizes.append(32 - sum(self.sizes) % 16)  # the tag pads to 16s, on which NCCL is faster
-        self.own_tag = torch.tensor([*self.tag.to_bytes(self.sizes[-1])], device=device).byte()
-        self.tags = self.own_tag.repeat(self.ranks, 1)
-        self.pieces = self.own_tag.new_empty(self.ranks, sum(self.sizes))
-        self.own_piece = self.pieces[self.own]
-        *parts, self.tag_in_piece = self.own_piece.split(self.sizes)
-        part_of = dict(zip(packed, parts, strict=True))
-        self.shards_in_piece = [one.as_shard(part_of[one].view(one.full.dtype)) for one in weights]
-        tables = [weight.table for weight in packed] + [self.tags]
-        self.to_unpack = [(self.pieces, tables)]
-        if self.on_gloo:  # one piece at a time. Shards that are `in_place` need no unpacking.
-            senders = enumerate(self.others if in_place else [*self.others, self.rank])
-            self.to_unpack = [(self.pieces[i], [one[r] for one in tables]) for i, r in senders]
-        self.pieces.untyped_storage().resize_(0)  # it has memory only while it is in use
+    @functools.cached_property
+    def bucket(self) -> _Bucket:
+        """Made at the first all-gather, along with the full weights."""
+        return _make_full_weights_and_bucket(self)
 
-    @torch.no_grad()
-    def all_gather(self, shards: list[Tensor]) -> Callable[[], None]:
-        """Starts to fill each weight's full tensor from all ranks' shards."""
-        pieces = self.pieces
-        pieces.untyped_storage().resize_(pieces.nbytes)
-        torch._foreach_copy_(self.shards_in_piece, shards)
-        self.tag_in_piece.copy_(self.own_tag)
-        if self.on_gloo:
-            wait = self.exchange("all-gather", self.own_piece.expand_as(pieces[:-1]), pieces[:-1])
-        else:
-            wait = _all_gather(pieces.view(-1), self.own_piece, self.group, async_op=True).wait
+    def start_all_gather(self) -> None:
+        """Does nothing if the unit is unsharded already, or its all-gather is in flight."""
+        if self.params and not self.is_unsharded and not self.finish_all_gather:
+            shards = [param.local_shard() for param in self.params]
+            self.finish_all_gather = self.bucket.start_all_gather(shards)
 
-        def finish() -> None:
-            wait()
-            for arrived, tables in self.to_unpack:
-                torch.split_with_sizes_copy(arrived, self.sizes, dim=-1, out=tables)
-            pieces.untyped_storage().resize_(0)
-            _check_in_step((self.tags == self.own_tag).all())
+    def unshard(self) -> None:
+        self.start_all_gather()  # in case nothing has prefetched this unit
+        if self.finish_all_gather:
+            for param in self.params:
+                param.allocate_full()
+            self.finish_all_gather()
+            self.finish_all_gather = None
+            self.is_unsharded = True
+        for param in self.params:
+            param.put_full_in_model()
 
-        return finish
+    def reshard(self) -> None:
+        if self.finish_all_gather:  # we prefetched the unit, and then its block never ran
+            self.unshard()  # a collective can't be cancelled, so we finish it
+        if self.is_unsharded:
+            self.is_unsharded = False
+            for param in self.params:
+                param.put_shard_in_model()
+                param.free_full()
 
-    @torch.no_grad()
-    def reduce_scatter(
-        self, grads: dict["_Weight", Tensor | None], keep_full: bool = False
-    ) -> Callable[[], dict["_Weight", DTensor]]:
-        """Averages. Gives this rank's shard of each mean, unless no rank had that gradient."""
-        dtypes = {weight.full.grad_dtype for weight in grads}
-        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)  # fp32 or wider
-        columns = [weight.to_pack(grad).to(dtype) for weight, grad in grads.items() if weight.width]
-        weights, widths = list(grads), [weight.width for weight in grads]  # so `grads` can be freed
-        used = [grad is not None for grad in grads.values()]
-        padding = [0] * (-(sum(widths) + len(used) + 1) % 4)  # to a multiple of 16 bytes
-        tail = torch.tensor([*used, *padding, self.tag], dtype=dtype)
-        columns.append(tail.to(self.tags.device, non_blocking=True).repeat(self.ranks))
-        pieces = columns[-1].new_empty(self.ranks, sum(widths) + len(tail))
-        total = pieces[self.own] if keep_full else torch.empty_like(pieces[0])  # a view keeps all
-        if self.on_gloo:  # we pack only what we send, and `finish` adds our own part to the sum
-            tables = [_padded(column, self.ranks).view(self.ranks, -1) for column in columns]
-            torch.cat([one[r] for r in self.others for one in tables], out=pieces[:-1].view(-1))
-            arrived = total[None] if self.ranks == 2 else torch.empty_like(pieces[:-1])
-            wait = self.exchange("reduce-scatter", pieces[:-1], arrived)
-        else:
-            torch._chunk_cat(columns, dim=0, num_chunks=self.ranks, out=pieces)  # as FSDP2 packs
-            wait = _reduce_scatter(total, pieces.view(-1), group=self.group, async_op=True).wait
+    def start_reduce_scatter(self) -> Callable[[], None]:
+        """Takes the full weights' local gradients. `finish` adds their means to the shards'."""
+        training = {param.weight: param for param in self.params if param.trains()}
+        local_gradients = {weight: one.take_local_gradient() for weight, one in training.items()}
+        finish = self.bucket.start_reduce_scatter(local_gradients)
 
-        def finish() -> dict[_Weight, DTensor]:
-            wait()
-            if self.on_gloo:
-                total.copy_(functools.reduce(Tensor.add_, arrived))  # with 2 ranks, a no-op
-                parts = [table[self.rank] for table in tables]
-                torch._foreach_add_(total.split([len(part) for part in parts]), parts)
-            _check_in_step(total[-1] == self.tag * self.ranks)
-            *means, flags = total.div_(self.ranks).split([*widths, len(tail)])
-            by_any_rank = used if all(used) else flags.tolist()  # which makes the host wait
-            return {
-                weight: weight.as_gradient(mean)
-                for weight, mean, is_used in zip(weights, means, by_any_rank, strict=False)
-                if is_used
-            }
+        def finish_and_accumulate() -> None:
+            for weight, mean in finish().items():
+                shard = training[weight].shard
+                shard.grad = weight.accumulate(shard.grad, mean)
 
-        return finish
-
-    def exchange(self, kind: str, outgoing: Tensor, incoming: Tensor) -> Any:
-        """Sends each other rank its piece. gloo's own reduce-scatter and all-gather waste work."""
-        counts = [int(rank != self.rank) for rank in range(self.ranks)]
-        send: Any = functools.partial(dist.all_to_all_single, group=self.group, async_op=True)
-        with torch.profiler.record_function(f"{kind} as all-to-all"):  # its name in traces
-            return send(incoming, outgoing.contiguous(), counts, counts).wait
+        return finish_and_accumulate
 
 
-def _wait_for(in_flight: list[Callable[[], None]], all_but: int = 0) -> None:
-    """Calls each collective's `finish`, oldest first. Any that we leave run while we compute."""
-    while len(in_flight) > all_but:
-        in_flight.pop(0)()
+class _Hooks:
+    """The hooks that carry out the table in `apply_zero3`.
+
+    This class is all that an ordinary loop needs. `apply_zero3` uses `_HooksForAnyLoop`, which is a
+    subclass that adds `no_sync`, and copes with such things as validation and frozen blocks.
+    """
+
+    def __init__(
+        self, model: nn.Module, units: dict[nn.Module, _Unit], reshard_after_forward: bool
+    ) -> None:
+        self.root, *self.blocks = units.values()
+        self.next_block = dict(itertools.pairwise(units.values()))  # the root's is the first block
+        self.stay_unsharded = self.blocks[-1:] if reshard_after_forward else self.blocks
+        self.ran: list[_Unit] = []  # the blocks that the latest forward has run, in order
+        self.current: _Unit | None = None  # the block whose backward is running
+        self.in_flight: list[Callable[[], None]] = []  # for the reduce-scatters
+        self.backward = _BackwardWatch()
+        for module, unit in units.items():
+            _cast_inputs_of(module, unit.dtype)
+            pre_forward = functools.partial(self.pre_forward, unit)
+            post_forward = functools.partial(self.post_forward, unit)
+            module.register_forward_pre_hook(pre_forward, prepend=True)
+            module.register_forward_hook(post_forward, always_call=True)
+
+    def unshard(self, unit: _Unit, prefetch: _Unit | None) -> None:
+        unit.start_all_gather()  # we need `unit` sooner than `prefetch`, so it goes first
+        if prefetch:
+            prefetch.start_all_gather()
+        unit.unshard()  # waits for `unit` alone
+
+    def pre_forward(self, unit: _Unit, _module: Any, _inputs: Any) -> None:
+        if unit is self.root:  # a new forward of the whole model
+            self.ran = []
+        self.unshard(unit, prefetch=self.next_block.get(unit))
+
+    def post_forward(self, unit: _Unit, _module: Any, _inputs: Any, output: Any) -> None:
+        if unit is self.root:
+            return
+        # As in lesson 8, the gradient of a block's output arrives just before the block's own
+        # backward begins. So we put a hook on the output, and tell it this block's place in `ran`.
+        self.ran.append(unit)
+        position = len(self.ran) - 1
+        _call_before_backward_of(output, functools.partial(self.pre_backward, self.ran, position))
+        if unit not in self.stay_unsharded:
+            unit.reshard()
+
+    def pre_backward(self, ran: list[_Unit], position: int) -> None:
+        if self.backward.has_just_begun():
+            self.backward.call_at_end(self.after_backward)
+        # Backward runs the blocks in reverse. So when it reaches block 2, it has finished block 3,
+        # whose gradients we can now send. And block 1 comes next, so we prefetch that.
+        if self.current:
+            self.post_backward(self.current)
+        self.current = ran[position]
+        self.unshard(self.current, prefetch=ran[position - 1] if position > 0 else None)
+
+    def post_backward(self, unit: _Unit) -> None:
+        self.reduce_scatter(unit)
+        unit.reshard()
+
+    def reduce_scatter(self, unit: _Unit) -> None:
+        _finish(self.in_flight)  # waits for the previous unit's, so that buffers don't pile up
+        self.in_flight.append(unit.start_reduce_scatter())
+
+    def after_backward(self) -> None:
+        # Backward reached block 1 last, so no later `pre_backward` has sent that block's gradients.
+        if self.current:
+            self.post_backward(self.current)
+            self.current = None
+        self.post_backward(self.root)
+        _finish(self.in_flight)
 
 
-# You can stop here. The rest is what a real training loop needs: uneven rows, micro-batches, unused
-# weights, recompute, state dicts and errors. First: which rank owns which rows.
+# You can stop here: that is the whole of ZeRO. What follows is:
+#
+#     1. which rows a rank owns, and how a buffer is packed
+#     2. stages 1 and 2: rare loops, who shares a bucket, and the inner optimizer's state
+#     3. stage 3: rare loops, and how a weight's two parameters are swapped
+#     4. working with autograd
+#     5. guards
+#     6. a faster form of the two collectives, for gloo
+
+
+# 1. Which rows a rank owns, and how a buffer is packed
 
 
 class _Weight:
     """A full tensor, sharded by rows as `torch.chunk` does. 5 rows on 3 ranks are 2 + 2 + 1.
 
-    We pad its memory once, so that it forms a `table` with an equally long line for each rank:
+    We pad its memory once, so that every rank's part of it is equally long:
 
-        line 0    a0 a1      `full` is a view of a0 to a4
-        line 1    a2 a3      `shard` is a view of this rank's rows
-        line 2    a4 .       a scalar has no rows, so each rank keeps a copy in its own line
+        rank 0    a0 a1      `full` is a view of a0 to a4.
+        rank 1    a2 a3      `shard` is a view of this rank's rows.
+        rank 2    a4 .       `bytes_by_rank` is a view of the whole picture, as [N, bytes].
+
+    A scalar has no rows to share out. Each rank keeps and updates a copy of it, in its own part.
+    `tag` is a number that all ranks give to this weight, and to no other.
     """
 
-    def __init__(self, full: Any, mesh: DeviceMesh) -> None:
+    def __init__(self, full: Any, mesh: DeviceMesh, tag: int = 0) -> None:
         self.full, self.mesh = full, mesh
         self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
-        self.each = math.ceil(len(full) / self.ranks) if full.ndim else 1  # rows in a line
-        self.width = self.each * full.shape[1:].numel()
-        self.placements = (Shard(0),) if full.ndim else (Replicate(),)
+        self.tag = tag % (2**24 // self.ranks)  # so that a sum of N tags is exact in fp32
+        self.is_scalar = full.ndim == 0
+        self.placements: Any
+        if self.is_scalar:
+            self.rows_per_rank, self.placements = 1, (Replicate(),)
+            padded = full.data.repeat(self.ranks)
+            full.data = padded[self.rank]
+        else:
+            self.rows_per_rank, self.placements = math.ceil(len(full) / self.ranks), (Shard(0),)
+            padded = _with_padding(full.data, self.ranks)
+            full.data = padded[: len(full)]
+        self.elements_per_rank = self.rows_per_rank * full.shape[1:].numel()
+        bytes_per_rank = self.elements_per_rank * full.itemsize
+        self.bytes_by_rank = padded.view(-1).view(torch.uint8).view(self.ranks, bytes_per_rank)
+        self.shard = self.own_rows(full.data)
+        self.address = full.data_ptr()
         self.specs: dict[torch.dtype, Any] = {}
         self.gradient_watch = _DataWatch()
-        padded = _padded(full.data if full.ndim else full.data.repeat(self.ranks), self.ranks)
-        full.data = padded[: len(full)] if full.ndim else padded[self.rank]
-        self.table = padded.view(-1).view(torch.uint8).view(self.ranks, self.width * full.itemsize)
-        self.shard, self.address = self.rows(full.data), full.data_ptr()
 
-    def rows(self, full: Tensor) -> Tensor:
-        return full[self.rank * self.each : (self.rank + 1) * self.each] if full.ndim else full
+    def own_rows(self, full: Tensor) -> Tensor:
+        if self.is_scalar:
+            return full
+        return full[self.rank * self.rows_per_rank : (self.rank + 1) * self.rows_per_rank]
 
-    def as_shard(self, line: Tensor) -> Tensor:
-        """Gives this rank's line the shape of its shard, which drops the padding."""
-        return line.as_strided(self.shard.shape, self.shard.stride())
+    def as_shard(self, flat: Tensor) -> Tensor:
+        """Gives this weight's part of a piece the shape of the shard, which drops the padding."""
+        return flat.as_strided(self.shard.shape, self.shard.stride())
 
     def as_dtensor(self, shard: Tensor) -> DTensor:
         """Labels `shard` as this rank's rows of the full tensor. Nothing is sent."""
-        if shard.dtype not in self.specs:  # from_local is slow, so we keep the label that it makes
+        # `from_local` is slow. So we call it once, and keep the label that it makes: a "spec".
+        if shard.dtype not in self.specs:
             like: Any = {"shape": self.full.shape, "stride": self.full.stride()}
             made = DTensor.from_local(shard, self.mesh, self.placements, **like)
             self.specs[shard.dtype] = made._spec
         return DTensor(shard, self.specs[shard.dtype], requires_grad=False)
 
-    def as_gradient(self, line: Tensor) -> DTensor:
-        """Makes this rank's line of a mean gradient into what belongs in `.grad`."""
-        grad = self.as_dtensor(self.as_shard(line).to(self.full.grad_dtype))
-        self.gradient_watch.watch(grad)
-        return grad
+    def local_tensor_of(self, gradient: Any) -> Any:
+        """This rank's rows of a mean gradient, as a plain tensor. None stays None."""
+        if gradient is None:
+            return None
+        self.gradient_watch.check(gradient)
+        if gradient.placements != self.placements:  # the caller's own arithmetic can change them
+            gradient = gradient.redistribute(placements=self.placements)
+        return gradient._local_tensor.contiguous()
 
-    def shard_of(self, grad: Any) -> Tensor:
-        self.gradient_watch.check(grad)
-        if grad.placements != self.placements:  # the caller's own arithmetic can bring that about
-            grad = grad.redistribute(placements=self.placements)
-        return grad._local_tensor.contiguous()
-
-    def to_pack(self, grad: Tensor | None) -> Tensor:
-        grad = torch.zeros_like(self.full) if grad is None else grad
-        return grad if grad.ndim else grad.repeat(self.ranks)
+    def take_local_gradient(self) -> Tensor | None:
+        local, self.full.grad = self.full.grad, None
+        if local is not None and local.is_sparse:
+            raise ValueError("ZeRO can't shard a sparse gradient, so use sparse=False, or DDP")
+        return local
 
     @torch.no_grad()
-    def add_up(self, old: Any, new: Tensor | None) -> Tensor | None:
-        """Adds earlier micro-batches' `old` gradient to this rank's `new` local one.
+    def accumulate(self, so_far: DTensor | None, mean: Tensor) -> DTensor:
+        """Adds our shard of one more micro-batch's mean gradient to the gradient `so_far`."""
+        if so_far is not None:
+            mean = self.local_tensor_of(so_far).add_(mean)
+        gradient = self.as_dtensor(mean.to(self.full.grad_dtype))
+        self.gradient_watch.watch(gradient)
+        return gradient
 
-        `old` is a shard of a mean, so we put N x `old` into our own rows. No other rank adds to
-        those, so the next reduce-scatter gives (sum of new + N x old) / N = mean of new + old.
+    @torch.no_grad()
+    def merge_into_local(self, mean: DTensor, local: Tensor | None) -> Tensor:
+        """Makes one local gradient that stands for both a `mean` gradient and a `local` one.
+
+        A backward under `no_sync` may follow one that has reduced. A weight then has both kinds of
+        gradient, but only one `.grad`. So we add N x our shard of `mean` to our own rows of
+        `local`. No other rank adds to those rows. The next reduce-scatter therefore gives
+        (the sum of all ranks' `local` + N x `mean`) / N, which is the mean of `local`, plus `mean`.
+
+        Every rank has a copy of a scalar. So there, every rank must add `mean`, and just once.
         """
-        if new is not None and new.is_sparse:
-            raise ValueError("ZeRO can't shard a sparse gradient, so use sparse=False, or DDP")
-        if old is None:
-            return new
-        if old.placements == (Partial("avg"),):  # or else a local gradient, from stage 3's no_sync
-            return old.to_local() if new is None else new.add_(old.to_local())
-        shard = self.shard_of(old)
-        new = shard.new_zeros(self.full.shape) if new is None else new
-        self.rows(new).add_(shard, alpha=self.ranks if new.ndim else 1)
-        return new
+        shard = self.local_tensor_of(mean)
+        if local is None:
+            local = shard.new_zeros(self.full.shape)
+        self.own_rows(local).add_(shard, alpha=1 if self.is_scalar else self.ranks)
+        return local
 
 
-def _padded(full: Tensor, ranks: int) -> Tensor:
+def _with_padding(full: Tensor, ranks: int) -> Tensor:
     """Adds rows of zeros, if it must, so that each rank can have equally many."""
-    if missing := -len(full) % ranks:
-        full = nn.functional.pad(full, [0, 0] * (full.ndim - 1) + [0, missing])  # dim 0 comes last
+    missing_rows = -len(full) % ranks
+    if missing_rows > 0:
+        # `pad` takes two numbers for each dim, and those for dim 0 come last.
+        full = nn.functional.pad(full, [0, 0] * (full.ndim - 1) + [0, missing_rows])
     return full.contiguous()
 
 
-# Stages 1 and 2: when each bucket is reduced, and the inner optimizer
+class _ShardBuffer:
+    """The buffer of a bucket's all-gather. It holds bytes, so the weights' dtypes may differ.
 
-
-class _Reducer:
-    """Calls `_reduce` for each bucket during backward.
-
-    Outside backward, a plain tensor in `.grad` is a local gradient, and a DTensor is a shard of the
-    mean. Autograd can't add a full gradient to a shard, so during backward those wait in `means`.
+    Each piece ends with the tag of the bucket's first weight. A rank that has sent some other
+    bucket has sent another tag, and so we can tell. The tag also pads the piece to a multiple of 16
+    bytes, on which NCCL is faster.
     """
 
-    def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
-        if stage not in (1, 2):
-            raise ValueError(f"stage must be 1 or 2, not {stage}; for stage 3, use apply_zero3")
-        self.group, self.stage = group or dist.distributed_c10d._get_default_group(), stage
+    def __init__(self, weights: list[_Weight]) -> None:
+        first = weights[0]
+        # A 4-byte number must start at a multiple of 4 bytes. It does, if wider dtypes come first.
+        in_order = sorted(weights, key=lambda weight: -weight.full.itemsize)
+        self.sizes = [weight.bytes_by_rank.size(1) for weight in in_order]
+        tag_size = 32 - sum(self.sizes) % 16
+        self.sizes.append(tag_size)
+        self.own_tag = torch.tensor(
+            [*first.tag.to_bytes(tag_size)], device=first.full.device
+        ).byte()
+        self.all_tags = self.own_tag.repeat(first.ranks, 1)
+        self.destinations = [weight.bytes_by_rank for weight in in_order] + [self.all_tags]
+
+        # Making views takes the host some time, so we make those of our own piece only once. Then
+        # we free the buffer's memory as lesson 8 does, which leaves the views as they are.
+        self.pieces = self.own_tag.new_empty(first.ranks, sum(self.sizes))
+        *parts, self.tag_in_piece = self.pieces[first.rank].split(self.sizes)
+        part_of = dict(zip(in_order, parts, strict=True))
+        self.shards_in_piece = [one.as_shard(part_of[one].view(one.full.dtype)) for one in weights]
+        self.pieces.untyped_storage().resize_(0)
+
+    @torch.no_grad()
+    def pack(self, shards: list[Tensor]) -> None:
+        self.pieces.untyped_storage().resize_(self.pieces.nbytes)
+        torch._foreach_copy_(self.shards_in_piece, shards)  # one operator, which also casts them
+        self.tag_in_piece.copy_(self.own_tag)
+
+    def unpack_into_full_weights(self) -> None:
+        # A weight's columns of `pieces` are that weight's `bytes_by_rank`. One operator copies all.
+        torch.split_with_sizes_copy(self.pieces, self.sizes, dim=1, out=self.destinations)
+        self.pieces.untyped_storage().resize_(0)
+
+    def check_all_ranks_sent_this_bucket(self) -> None:
+        _check_in_step((self.all_tags == self.own_tag).all())
+
+
+class _GradientBuffer:
+    """The buffer of one reduce-scatter. It is in fp32 or wider, so that no sum can overflow.
+
+    Each piece ends with a footer. Here is one, from a rank that has a gradient for A but not for B:
+
+        a0 a1   0   |   1      0      1          7
+        A       B       A is   B is   padding    the tag of the bucket's
+                        used   not               first weight
+
+    The reduce-scatter sums the footers too. A sum of 0 then says that no rank used a weight. Such a
+    weight must get no gradient, as in one process, or the optimizer would still decay it. And if
+    all ranks have sent this same bucket, the tags sum to N x 7.
+    """
+
+    @torch.no_grad()
+    def __init__(self, local_gradients: dict[_Weight, Tensor | None]) -> None:
+        self.weights = list(local_gradients)
+        self.is_used = [gradient is not None for gradient in local_gradients.values()]
+        first = self.weights[0]
+        dtypes = {weight.full.grad_dtype for weight in self.weights}
+        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+        tensors = []
+        for weight, gradient in local_gradients.items():
+            if gradient is None:
+                gradient = torch.zeros_like(weight.full)
+            if weight.is_scalar:  # it goes into every piece, so that every rank gets the sum
+                gradient = gradient.repeat(first.ranks)
+            if weight.elements_per_rank > 0:
+                tensors.append(gradient.to(dtype))
+
+        # We fill the footer in on the device. To copy it there would make Ascend's host wait.
+        self.sizes = [weight.elements_per_rank for weight in self.weights]
+        footer_size = len(self.weights) + 1
+        footer_size += -(sum(self.sizes) + footer_size) % 4  # to a multiple of 16 bytes, for NCCL
+        self.sizes.append(footer_size)
+        footer = torch.ones(first.ranks, footer_size, dtype=dtype, device=first.full.device)
+        footer[:, -1].fill_(first.tag)
+        for index, is_used in enumerate(self.is_used):
+            if not is_used:
+                footer[:, index].zero_()
+
+        # One operator pads each tensor, cuts it into N chunks, and puts chunk r into piece r.
+        self.pieces = footer.new_empty(first.ranks, sum(self.sizes))
+        torch._chunk_cat([*tensors, footer], dim=0, num_chunks=first.ranks, out=self.pieces)
+
+    def check_all_ranks_sent_this_bucket(self) -> None:
+        first = self.weights[0]
+        _check_in_step(self.pieces[first.rank, -1] == first.tag * first.ranks)
+
+    def unpack(self, piece: Tensor) -> dict[_Weight, Tensor]:
+        """Each weight's shard, as a view of `piece`. A weight that no rank used is left out."""
+        *parts, footer = piece.split(self.sizes)
+        # To read the footer makes the host wait. If we used every weight ourselves, we needn't.
+        by_any_rank = self.is_used if all(self.is_used) else footer.tolist()
+        shards = {}
+        for index, weight in enumerate(self.weights):
+            if by_any_rank[index]:
+                shards[weight] = weight.as_shard(parts[index])
+        return shards
+
+
+# 2. Stages 1 and 2: rare loops, who shares a bucket, and the inner optimizer's state
+
+
+class _ReducerForAnyLoop(_Reducer):
+    """Adds what `_Reducer` would get wrong in some loops. Each comment names its loop."""
+
+    def send(self, bucket: _Bucket) -> None:
+        # A loop may mix backwards with and without `no_sync`. Some ranks may then have merged a
+        # scalar's mean into their local gradient. That is right only if all ranks do, so all do.
+        for weight in bucket.weights:
+            if weight.is_scalar:
+                self.merge_mean_into_local(weight)
+        super().send(bucket)
+
+    def after_backward(self) -> None:
+        # `torch.autograd.grad` runs a backward that adds to no `.grad`, so it has nothing to send.
+        is_sending = self.sync and bool(self.ready)
+        if is_sending:
+            # Reentrant recompute can give a shared weight a second gradient after its bucket has
+            # gone. That bucket must go again.
+            self.unsent = [one for one in self.buckets if one in self.unsent or _has_local(one)]
+        else:
+            self.unsent = []
+            # A backward under `no_sync` may follow one that has reduced, and left a mean.
+            for weight in self.weights.values():
+                if weight.full.grad is not None:
+                    self.merge_mean_into_local(weight)
+        super().after_backward()
+        if is_sending:
+            self.planner.learn_order(list(self.ready))
+
+    def merge_mean_into_local(self, weight: _Weight) -> None:
+        if weight.full in self.means:
+            mean = self.means.pop(weight.full)
+            weight.full.grad = weight.merge_into_local(mean, weight.take_local_gradient())
+
+    def reduce_leftover_gradients(self) -> None:
+        """Reduces local gradients that were made under `no_sync`, or were assigned by hand."""
+        if self.backward.is_running():
+            raise RuntimeError("gradients are reduced only when backward ends, so step after it")
+        self.buckets = self.planner.plan()
+        if any(type(param.grad) is Tensor for param in self.weights):
+            self.before_backward()
+            while self.unsent:
+                self.send(self.unsent.pop(0))
+            super().after_backward()
+
+
+def _has_local(bucket: _Bucket) -> bool:
+    return any(param.grad is not None for param in bucket.params)
+
+
+class _BucketPlanner:
+    """Groups the parameters that train into buckets, in the order that backward reaches them."""
+
+    def __init__(self, group: dist.ProcessGroup | None, bucket_bytes: int | None) -> None:
+        self.group = group or _all_ranks()
         self.mesh_on = functools.cache(functools.partial(DeviceMesh.from_group, self.group))
         # A GPU wants few collectives. On a CPU, small buffers stay in the cache.
         self.bucket_bytes = bucket_bytes or (6 if dist.get_backend(group) == "gloo" else 25) * 2**20
         self.weights: dict[Tensor, _Weight] = {}
         self.order: list[Tensor] = []  # the parameters, as rank 0's first backward reached them
         self.buckets: list[_Bucket] = []
-        self.sync = True
-        self.backward = _BackwardWatch()
 
-    def add(self, params: list[Tensor]) -> None:
-        _copy_from_rank_0(params, self.group)
-        for param in params:
-            if not self.weights:  # an arbitrary number, so that two optimizers have different tags
-                self.first_tag = torch.tensor(id(self) // 16, device=param.device)
-                _copy_from_rank_0([self.first_tag], self.group)
-            self.weights[param] = _Weight(param, self.mesh_on(param.device.type))
-            _hook_while_alive(self, param)
+    def add(self, param: Tensor) -> None:
+        if not self.weights:
+            # The tags count up from an arbitrary number, so that two optimizers' tags differ.
+            number = torch.tensor(id(self) // 16, device=param.device)
+            _copy_from_rank_0([number], self.group)
+            self.first_tag = int(number)
+        tag = self.first_tag + len(self.weights)
+        self.weights[param] = _Weight(param, self.mesh_on(param.device.type), tag)
 
-    def before_gradient(self) -> None:
-        if not self.backward.is_running():  # so this is its first hook
-            self.backward.call_at_end(self.after_backward)
-            self.start()
-
-    def start(self) -> None:
-        self.make_buckets()
-        self.unsent = list(self.buckets)
-        self.ready: dict[Tensor, None] = {}  # the parameters that have a gradient, in their order
-        self.in_flight: list[Callable[[], None]] = []
-        self.means = {one: one.grad for one in self.weights if isinstance(one.grad, DTensor)}
-        for param in self.means:
-            param.grad = None
-
-    def after_gradient(self, param: Tensor) -> None:
-        self.ready[param] = None
-        # Buckets go in a fixed order. A rank that didn't use some parameter sends that bucket late,
-        # at the end of backward, but it never sends another bucket than the other ranks do.
-        while self.sync and self.unsent and self.unsent[0].params <= self.ready.keys():
-            self.in_flight.append(_reduce(self.unsent.pop(0), self.stage, self.means))
-            _wait_for(self.in_flight, all_but=1)
-
-    def after_backward(self) -> None:
-        is_reducing = self.sync and bool(self.ready)  # torch.autograd.grad adds no gradient
-        self.finish(send=is_reducing)
-        if is_reducing and not self.order:
-            place = {param: index for index, param in enumerate(self.ready | self.weights)}
-            params = list(self.weights)
-            places = torch.tensor([place[param] for param in params], device=params[0].device)
-            _copy_from_rank_0([places], self.group)
-            self.order = [params[index] for index in places.argsort().tolist()]
-
-    def reduce_if_needed(self) -> None:
-        """Reduces local gradients that were made under `no_sync`, or were assigned by hand."""
-        if self.backward.is_running():
-            raise RuntimeError("gradients are reduced only when backward ends, so step after it")
-        self.make_buckets()
-        if any(type(param.grad) is Tensor for param in self.weights):
-            self.start()
-            self.finish(send=True)
-
-    def finish(self, send: bool) -> None:
-        for bucket in self.buckets:
-            # Reentrant recompute can give a shared weight a gradient after its bucket has gone.
-            has_local = any(param.grad is not None for param in bucket.params)
-            if send and (has_local or bucket in self.unsent):
-                _wait_for(self.in_flight)
-                self.in_flight.append(_reduce(bucket, self.stage, self.means))
-        _wait_for(self.in_flight)
-        while self.means:
-            param, mean = self.means.popitem()
-            is_alone = param.grad is None  # or else `no_sync` has left a local gradient
-            param.grad = mean if is_alone else self.weights[param].add_up(mean, param.grad)
-
-    def make_buckets(self) -> None:
-        """Groups the parameters that train, in the order in which their gradients are ready."""
+    def plan(self) -> list[_Bucket]:
+        """The buckets are made anew only if something has changed, such as which weights train."""
         for param, weight in self.weights.items():
             if param.data_ptr() != weight.address or not param.is_contiguous():  # after `model.to`
-                self.weights[param] = _Weight(param, self.mesh_on(param.device.type))
-        # Until a backward has shown that order, we guess: the last layer first, and vectors last.
+                self.weights[param] = _Weight(param, self.mesh_on(param.device.type), weight.tag)
+        # Until a backward has shown the order, we guess: the last layer first, and vectors last.
         guess = sorted(reversed(self.weights), key=lambda param: param.ndim < 2)
         params = dict.fromkeys(self.order + guess)
         weights = [self.weights[one] for one in params if one.requires_grad or one.grad is not None]
-        if weights == [weight for bucket in self.buckets for weight in bucket.weights]:
+        if weights != [weight for bucket in self.buckets for weight in bucket.weights]:
+            self.buckets, members, size = [], [], 0
+            for weight in weights:
+                members.append(weight)
+                size += weight.full.nbytes
+                if size >= self.bucket_bytes or weight is weights[-1]:
+                    self.buckets.append(_Bucket(members))
+                    members, size = [], 0
+        return self.buckets
+
+    def learn_order(self, reached: list[Tensor]) -> None:
+        """Ranks may have reached the parameters in different orders, so all take rank 0's."""
+        if self.order:
             return
-        self.buckets, members, size = [], [], 0
-        for weight in weights:
-            members.append(weight)
-            size += weight.full.nbytes
-            if size >= self.bucket_bytes or weight is weights[-1]:
-                tag = int(self.first_tag) + len(self.buckets)
-                self.buckets.append(_Bucket(members, tag, in_place=True))
-                members, size = [], 0
+        params = list(self.weights)
+        place_of = {param: place for place, param in enumerate(dict.fromkeys(reached + params))}
+        places = torch.tensor([place_of[param] for param in params], device=params[0].device)
+        _copy_from_rank_0([places], self.group)
+        self.order = [params[index] for index in places.argsort().tolist()]
 
 
-def _groups_of_shards(outer: ZeroOptimizer) -> list[dict[str, Any]]:
+def _param_groups_of_shards(outer: ZeroOptimizer) -> list[dict[str, Any]]:
+    """The outer optimizer's groups and their settings, with each parameter's shard in its place."""
     shards = {param: weight.shard for param, weight in outer._reducer.weights.items()}
     return [one | {"params": [shards[p] for p in one["params"]]} for one in outer.param_groups]
 
 
-def _hand_to_inner(outer: ZeroOptimizer) -> None:
-    """Between steps the settings and state are the outer optimizer's, where a caller looks."""
-    outer._inner.param_groups = _groups_of_shards(outer)
+def _give_state_to_inner(outer: ZeroOptimizer) -> None:
+    outer._inner.param_groups = _param_groups_of_shards(outer)
     for param, weight in outer._reducer.weights.items():
-        weight.shard.grad = None if param.grad is None else weight.shard_of(param.grad)
         if param in outer.state:
             outer._inner.state[weight.shard] = outer.state[param]
 
 
-def _take_back_from_inner(outer: ZeroOptimizer) -> None:
+def _take_state_from_inner(outer: ZeroOptimizer) -> None:
     for group, inner in zip(outer.param_groups, outer._inner.param_groups, strict=True):
         group.update(inner, params=group["params"])
     for param, weight in outer._reducer.weights.items():
         weight.shard.grad = None
-        if weight.shard.untyped_storage() is not param.untyped_storage():  # after `p.data = ...`
-            weight.shard.data = weight.rows(param.data).copy_(weight.shard)
         if weight.shard in outer._inner.state:
             outer.state[param] = outer._inner.state.pop(weight.shard)
+        # An optimizer that writes `p.data = new` has given the shard memory of its own. We copy the
+        # new values into the full weight, and make the shard a view again.
+        if weight.shard.untyped_storage() is not param.untyped_storage():
+            weight.shard.data = weight.own_rows(param.data).copy_(weight.shard)
 
 
 def _convert_state(outer: ZeroOptimizer, state_dict: dict[str, Any], convert: Callable) -> dict:
@@ -611,51 +931,50 @@ def _shard_of_state(weight: _Weight, state: Tensor) -> Tensor:
         _check_own_shard(state, weight.rank)
         shard = state.to_local()
     else:
-        shard = weight.rows(state)
+        shard = weight.own_rows(state)
     if shard.shape != weight.shard.shape:
         raise ValueError("the state is for another model or another number of ranks")
     return shard.clone(memory_format=torch.contiguous_format)
 
 
-# Stage 3: when each unit is unsharded, reduced and resharded
+# 3. Stage 3: rare loops, and how a weight's two parameters are swapped
 
 
-class _Schedule:
-    """The hooks that carry out the table in `apply_zero3`.
+class _HooksForAnyLoop(_Hooks):
+    """Adds what `_Hooks` would get wrong in some loops. In an ordinary step, it just calls those.
 
-    Forward is easy, as each module has hooks. In backward we have only hooks on the blocks'
-    outputs, and if a rank's loss doesn't use an output, that hook never fires there. So forward
-    lists the blocks that it ran, backward goes through that list in reverse, and a hook only says
-    how far to go. Autograd runs the newest operation first, so it has finished with later blocks.
+    These are the loops, and the methods that see to them:
 
-    After a forward, the root stays unsharded only if a backward is to come. Otherwise, as after a
-    validation, we reshard it, so that a later write to `model.head.weight` reaches the shard.
+        a forward with no backward, as in validation       post_forward, after_root_forward
+        a forward inside backward, which is a recompute    pre_forward, post_forward
+        `generate`, or `model.head(x)` outside forward     run_as_forward
+        a loss that doesn't use some block's output        pre_backward, catch_up
+        frozen blocks, and `no_sync`                       reduce_scatter
+        a backward that raises an error                    recover
     """
 
-    def __init__(self, model: nn.Module, units: dict[nn.Module, _Unit], reshards: bool) -> None:
+    def __init__(
+        self, model: nn.Module, units: dict[nn.Module, _Unit], reshard_after_forward: bool
+    ) -> None:
+        super().__init__(model, units, reshard_after_forward)
         self.units = list(units.values())
-        self.root, *self.blocks = self.units
-        self.kept = set(self.blocks[-1:] if reshards else self.blocks)
-        self.next = dict(zip(self.units, self.blocks, strict=False))
-        self.prefetched = self.root
-        self.ran: list[_Unit] = []  # the blocks of the latest forward
-        self.in_root = False  # or else a block is being called by itself
+        self.params = [param for unit in self.units for param in unit.params]
+        self.prefetched = self.root  # the unit that we prefetched last
+        self.in_root = False  # whether the model's own forward is running
         self.in_method = False  # whether `run_as_forward` is running
         self.awaits_backward = False  # whether a forward has yet to have its backward
         self.awaits_gradient = False  # whether no weight has got a gradient since that forward
         self.sync = True
-        self.backward = _BackwardWatch()
-        for module, unit in units.items():
-            unit.on_gradient = self.on_gradient
-            pre_forward = functools.partial(self.pre_forward, unit)
-            post_forward = functools.partial(self.post_forward, unit)
-            module.register_forward_pre_hook(pre_forward, prepend=True, with_kwargs=True)
-            module.register_forward_hook(post_forward, always_call=True)
-            module.register_load_state_dict_pre_hook(lambda *_, unit=unit: unit.reshard())
-        model.register_state_dict_pre_hook(self.before_state_dict)
+        self.unreduced: set[_Unit] = set()  # the units in which `no_sync` has left local gradients
+        for param in self.params:
+            param.on_gradient = self.on_gradient
         vars(model).update(no_sync=functools.partial(_without_sync, self), reshard=self.reshard)
+
+        for module, unit in units.items():
+            module.register_load_state_dict_pre_hook(lambda *_, unit=unit: unit.reshard())
         for module in model.modules():
             module.register_load_state_dict_pre_hook(_shard_before_loading)
+        model.register_state_dict_pre_hook(self.before_state_dict)
         _call_before_any_optimizer_step(self.before_step)
 
         # Two more things use the root's weights outside forward: `generate`, and a part of the
@@ -663,70 +982,100 @@ class _Schedule:
         if hasattr(type(model), "generate"):
             vars(model)["generate"] = functools.partial(self.run_as_forward, model.generate)
         in_blocks = {inner for block in units if block is not model for inner in block.modules()}
-        owners = {module for slot in self.root.slots for module, _ in slot.places}
+        owners = {module for param in self.root.params for module, _ in param.places}
         for part in owners - in_blocks - {model}:
             part.forward = self.with_the_root_unsharded(part.forward)
 
     def __deepcopy__(self, _memo: Any) -> NoReturn:
         raise ValueError("stage 3 can't be copied, so copy the model first, and then shard both")
 
-    @torch.compiler.disable  # torch.compile must not trace into the hooks
-    def pre_forward(self, unit: _Unit, _module: Any, args: Any, kwargs: Any) -> Any:
+    def unshard(self, unit: _Unit, prefetch: _Unit | None) -> None:
+        if prefetch:
+            # Forward may skip a block that we have prefetched. Such buffers must not pile up.
+            if self.prefetched.finish_all_gather and self.prefetched not in (unit, prefetch):
+                self.prefetched.reshard()
+            self.prefetched = prefetch
+        super().unshard(unit, prefetch)
+
+    def reshard(self) -> None:
+        """Frees all the full weights. The model's attributes are then its shards again."""
         self.recover()
-        if not self.backward.is_running():  # or else this is a recompute
-            if unit is self.root:
-                self.reshard()  # the weights may have changed since the last forward
-                self.ran, self.in_root = [], True
-            if self.in_root:
-                self.prefetch(self.next.get(unit), after=unit)
-            else:
-                unit.reshard()
-        unit.unshard()
-        return _cast(args, unit.dtype), _cast(kwargs, unit.dtype)
+        for unit in self.units:
+            unit.reshard()
+
+    # Forward
+
+    @torch.compiler.disable  # torch.compile must not trace into the hooks
+    def pre_forward(self, unit: _Unit, module: Any, inputs: Any) -> None:
+        self.recover()
+        if self.backward.is_running():  # a recompute. Backward does the prefetching.
+            unit.unshard()
+        elif unit is self.root:
+            self.reshard()  # the shards may have changed since any unit was last unsharded
+            self.in_root = True
+            super().pre_forward(unit, module, inputs)
+        elif self.in_root:
+            super().pre_forward(unit, module, inputs)
+        else:  # the loop has called a block by itself, so we can't tell what comes next
+            unit.reshard()
+            unit.unshard()
 
     @torch.compiler.disable
-    def post_forward(self, unit: _Unit, _module: Any, _inputs: Any, output: Any) -> None:
+    def post_forward(self, unit: _Unit, module: Any, inputs: Any, output: Any) -> None:
         outputs = _tensors_in(output)
         storages = {one.untyped_storage() for one in outputs if one.layout == torch.strided}
-        for slot in unit.slots:  # a module may return a weight, as a table of positions does
-            slot.is_output |= slot.weight.table.untyped_storage() in storages
-        if self.backward.is_running():  # a recompute, whose backward needs the weights next
-            if unit is not self.root and unit not in (self.replaying or ()):  # a reentrant one
-                position = len(self.todo)
-                self.todo.append(unit)
-                _before_backward_of(outputs, lambda _: self.go_back_to(position))
+        for param in unit.params:  # a module may return a weight, as a table of positions does
+            if param.weight.bytes_by_rank.untyped_storage() in storages:
+                param.is_output = True
+        if self.backward.is_running():
+            self.after_recompute(unit, outputs)
             return
-        # The frozen blocks at the start of a model have no backward.
-        trains = any(slot.trains() for slot in unit.slots) or any(o.requires_grad for o in outputs)
-        has_backward = torch.is_grad_enabled() and (trains or bool(self.ran))
-        if has_backward:
-            hook = functools.partial(self.pre_backward, self.ran, len(self.ran))
-            _before_backward_of(outputs, hook)
-            if unit is not self.root:
-                self.ran.append(unit)
+
+        # There is no backward under no_grad, nor for the frozen blocks at the start of a model.
+        needs_gradient = _trains(unit) or any(one.requires_grad for one in outputs)
+        has_backward = torch.is_grad_enabled() and (needs_gradient or bool(self.ran))
         if unit is self.root:
-            self.after_root_forward(has_backward)
-        elif has_backward and self.in_root and unit in self.kept:
-            for slot in unit.slots:
-                slot.install_shard()
+            self.after_root_forward(outputs, has_backward)
+            return
+        if has_backward:
+            super().post_forward(unit, module, inputs, outputs)
+        if has_backward and self.in_root and unit in self.stay_unsharded:
+            for param in unit.params:  # a `zero_grad` before backward must find the shards
+                param.put_shard_in_model()
         else:
             unit.reshard()
 
-    def after_root_forward(self, has_backward: bool) -> None:
+    def after_recompute(self, unit: _Unit, outputs: list[Tensor]) -> None:
+        """The unit stays unsharded, as its backward comes next."""
+        # Under reentrant recompute, the first forward ran without autograd, and so is on no list.
+        if unit is not self.root and unit not in (self.forward_in_hand or ()):
+            _call_before_backward_of(outputs, functools.partial(self.catch_up, len(self.to_reach)))
+            self.to_reach.append(unit)
+
+    def after_root_forward(self, outputs: list[Tensor], has_backward: bool) -> None:
+        """The root stays unsharded only if it will be needed again.
+
+        Otherwise, as after a validation, we reshard it. A later write to `model.head.weight` then
+        reaches the shard, and not a copy that we are going to throw away.
+        """
         self.in_root = False
         if has_backward:
             self.awaits_backward = self.awaits_gradient = True
+            hook = functools.partial(self.pre_backward, self.ran, len(self.ran))  # past all blocks
+            _call_before_backward_of(outputs, hook)
         # This forward may have no backward, while an earlier one still waits for its own. Or
-        # `generate` may be running, and need the root again. In both cases the root stays.
+        # `generate` may be running, and call the model again. In both cases the root stays.
         if self.awaits_backward or self.in_method:
-            for slot in self.root.slots:
-                slot.install_shard(lend_full=True)
+            for param in self.root.params:
+                param.put_shard_in_model()
+                param.lend_full_as_attribute()
         else:
             self.reshard()
 
     def run_as_forward(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls `method` between the root's two forward hooks."""
-        args, kwargs = self.pre_forward(self.root, None, args, kwargs)
+        self.pre_forward(self.root, None, args)
+        args, kwargs = _cast(args, self.root.dtype), _cast(kwargs, self.root.dtype)
         was_in_method, self.in_method, output = self.in_method, True, None
         try:
             output = method(*args, **kwargs)
@@ -746,96 +1095,106 @@ class _Schedule:
 
         return run
 
-    def prefetch(self, unit: _Unit | None, after: _Unit) -> None:
-        after.start_all_gather()  # it is needed sooner, so it goes first
-        if unit:
-            if self.prefetched.finish_all_gather and self.prefetched not in (after, unit):
-                self.prefetched.reshard()  # our last guess was wrong, so free its buffer
-            unit.start_all_gather()
-            self.prefetched = unit
-
-    def reshard(self) -> None:
-        """Frees all the full tensors. The model's attributes are then its shards again."""
-        self.recover()
-        for unit in self.units:
-            unit.reshard()
+    # Backward
 
     def on_gradient(self) -> None:
+        """A full weight has got a gradient, perhaps from a loss that passed no block's output."""
         self.awaits_gradient = False
         self.join_backward()
 
     def join_backward(self) -> None:
         self.recover()
-        if not self.backward.is_running():  # so this is its first hook
+        if self.backward.has_just_begun():
             self.backward.call_at_end(self.after_backward)
-            self.current: _Unit | None = None  # the block whose backward is running
-            self.replaying: list[_Unit] | None = None  # the blocks of the forward that it is from
-            self.todo: list[_Unit] = []  # those of them that backward has yet to reach
-            self.in_flight: list[Callable[[], None]] = []
+            self.current, self.in_flight = None, []
+            self.forward_in_hand: list[_Unit] | None = None  # the `ran` that backward is undoing
+            self.to_reach: list[_Unit] = []  # those of its blocks that backward has yet to reach
 
-    def pre_backward(self, ran: list[_Unit], position: int, _gradients: Any) -> None:
+    def pre_backward(self, ran: list[_Unit], position: int) -> None:
         self.join_backward()
-        if ran is not self.replaying:  # one loss may come from several forwards
-            self.go_back_to(0)
-            self.replaying, self.todo = ran, list(ran)
+        if ran is not self.forward_in_hand:  # one loss may come from several forwards
+            self.catch_up(0)
+            self.forward_in_hand, self.to_reach = ran, list(ran)
             self.root.unshard()
-        self.go_back_to(position)
+        self.catch_up(position)
 
-    def go_back_to(self, position: int) -> None:
-        while len(self.todo) > position:
-            done, self.current = self.current, self.todo.pop()
-            if done and done is not self.current:
-                self.reduce(done)
-                done.reshard()
-            self.prefetch(self.todo[-1] if self.todo else None, after=self.current)
-            self.current.unshard()
+    def catch_up(self, position: int) -> None:
+        """Runs `_Hooks.pre_backward` for the block at `position`, and for any that were missed.
 
-    def reduce(self, unit: _Unit) -> None:
-        _wait_for(self.in_flight)  # which may be this same unit's, from another forward
-        if self.sync and any(slot.trains() for slot in unit.slots):
-            self.in_flight.append(unit.reduce())
+        If this rank's loss doesn't use a block's output, then the hook on that output never runs
+        here. It may well run on other ranks, which then wait for us in that block's collectives.
+        So we go through every block of the forward in reverse, and a hook only says how far to go.
+        That is safe, because autograd runs the newest operation first, and so is done with those.
+        """
+        while len(self.to_reach) > position:
+            if self.current is self.to_reach[-1]:  # one block that ran twice in a row isn't done
+                self.current = None
+            super().pre_backward(self.to_reach, len(self.to_reach) - 1)
+            self.to_reach.pop()
+
+    def post_backward(self, unit: _Unit) -> None:
+        # A backward may start below the model's output, as that of one chunk of a loss does. The
+        # backward of the model itself is then still to come, and needs the root's full weights.
+        is_needed_again = unit is self.root and self.forward_in_hand is None
+        if is_needed_again:
+            self.reduce_scatter(unit)
+        else:
+            super().post_backward(unit)
+
+    def reduce_scatter(self, unit: _Unit) -> None:
+        self.unreduced.discard(unit)
+        if not _trains(unit):
             return
-        # Under `no_sync`, a local gradient waits in the shard's `.grad`, for `zero_grad` to find.
-        # It is "partial", which means that the true value is the mean of what the ranks hold.
-        unit.is_unreduced = any(slot.trains() for slot in unit.slots)
-        for slot in unit.slots:
-            if slot.trains() and (local := slot.take_local_gradient()) is not None:
-                slot.shard.grad = DTensor.from_local(local, unit.mesh, [Partial("avg")])
+        if self.sync:
+            super().reduce_scatter(unit)
+            return
+        _finish(self.in_flight)  # which may be this same unit's, from before `no_sync`
+        self.unreduced.add(unit)
+        for param in unit.params:
+            if param.trains():
+                param.keep_local_gradient()
 
     def after_backward(self) -> None:
-        self.go_back_to(0)
+        self.catch_up(0)
         self.awaits_backward = False
-        # Three kinds of block are left to reduce: the last one that backward reached, one that only
-        # an earlier micro-batch ran, and one whose gradients came without passing any of our hooks.
+        # Two kinds of block may have gradients though this backward never reached their hook: one
+        # that only an earlier micro-batch ran, and one whose loss passed none of its outputs.
         for unit in self.blocks:
-            grads = [slot.weight.full.grad for slot in unit.slots if slot.trains()]
-            if unit is self.current or unit.is_unreduced or any(one is not None for one in grads):
-                self.reduce(unit)
-            unit.reshard()
-        self.reduce(self.root)
-        _wait_for(self.in_flight)
-        # A backward that never reached the model's output, such as that of one chunk of a loss, has
-        # not finished with the root.
-        if self.replaying is not None:
-            self.root.reshard()
+            if unit is not self.current:
+                full_weights = [param.weight.full for param in unit.params if param.trains()]
+                if unit in self.unreduced or any(one.grad is not None for one in full_weights):
+                    self.post_backward(unit)
+                unit.reshard()
+        super().after_backward()
+        if self.forward_in_hand is not None:
             self.ran = []
+
+    def recover(self) -> None:
+        """A backward that raises leaves full weights in the model, so `zero_grad` misses shards."""
+        if self.backward.callback and not self.backward.is_running():  # it never reached its end
+            self.backward.callback = None
+            for param in self.params:
+                if param.weight:
+                    param.weight.full.grad = param.shard.grad = None
+            self.reshard()
+
+    # Between steps
 
     @torch.compiler.disable
     def before_step(self, optimizer: Optimizer) -> None:
         """The last chance to see that the optimizer would not get the gradients that it should."""
-        params = {one for group in optimizer.param_groups for one in group["params"]}
-        slots = [slot for unit in self.units for slot in unit.slots if slot.trains()]
-        slots = [slot for slot in slots if slot.shard in params]
-        if not slots:  # it is the optimizer of some other model
+        updated = {one for group in optimizer.param_groups for one in group["params"]}
+        params = [param for param in self.params if param.trains() and param.shard in updated]
+        if not params:  # it is the optimizer of some other model
             return
         for unit in self.units:
-            if unit.is_unreduced:  # even the last backward was under `no_sync`
-                receive = unit.reduce()
-                receive()
-        for slot in slots:
-            slot.weight.gradient_watch.check(slot.shard.grad)
-        # `backward(inputs=shards)` does nothing, as forward used the full tensors and no shard.
-        if self.awaits_gradient and all(slot.shard.grad is None for slot in slots):
+            if unit in self.unreduced:  # even the last backward was under `no_sync`
+                self.unreduced.remove(unit)
+                _finish([unit.start_reduce_scatter()])
+        for param in params:
+            param.weight.gradient_watch.check(param.shard.grad)
+        # `backward(inputs=shards)` does nothing, as forward used the full weights and no shard.
+        if self.awaits_gradient and all(param.shard.grad is None for param in params):
             raise RuntimeError(
                 "no gradient has come since forward. Under stage 3, backward(inputs=...) gives "
                 "none, so leave `inputs` out; or, if you meant to skip backward, skip the step too"
@@ -844,101 +1203,142 @@ class _Schedule:
     def before_state_dict(self, *_: Any) -> None:
         if current_thread() is main_thread():  # to another thread, a running backward looks failed
             self.recover()
-        for unit in self.units:
-            for slot in unit.slots:
-                module, name = slot.places[0]
-                slot.shard_watch.check(module._parameters[name])
-
-    def recover(self) -> None:
-        """A backward that raises leaves full tensors in the model, so `zero_grad` misses shards."""
-        if self.backward.callback and not self.backward.is_running():  # it never reached its end
-            self.backward.callback = None
-            for slot in [slot for unit in self.units for slot in unit.slots if slot.weight]:
-                slot.weight.full.grad = slot.shard.grad = None
-            self.reshard()
+        for param in self.params:
+            module, name = param.places[0]
+            param.shard_watch.check(module._parameters[name])
 
 
-class _Slot:
-    """One weight of stage 3: its shard, its full tensor, and where the model keeps it."""
+def _trains(unit: _Unit) -> bool:
+    return any(param.trains() for param in unit.params)
 
-    def __init__(self, places: list[tuple[nn.Module, str]]) -> None:
-        self.places = places  # a tied weight has several
+
+class _ShardedParameter:
+    """One weight of stage 3: its shard, its full weight, and where the model keeps it."""
+
+    shard: Any
+
+    def __init__(self, places: list[tuple[nn.Module, str]], mesh: DeviceMesh, tag: int) -> None:
+        self.places = places  # a module and an attribute's name. A tied weight has several.
+        self.mesh, self.tag = mesh, tag
         self.weight: Any = None  # a `_Weight`, from the first all-gather on
         self.version: int | None = None  # the shard's count of in-place changes, while unsharded
-        self.is_output = False
+        self.is_output = False  # whether forward has returned this weight, so that it must stay
+        self.on_gradient: Callable[[], None] = lambda: None
         self.shard_watch = _DataWatch()
-        self.find_shard()
+        self.local_shard()
 
-    def find_shard(self) -> Any:
+    def local_shard(self) -> Tensor:
+        # We look the shard up anew each time, as `load_state_dict(assign=True)` can replace it.
         module, name = self.places[0]
-        self.shard: Any = module._parameters[name]  # load_state_dict(assign=True) can replace it
+        self.shard = module._parameters[name]
         self.shard_watch.check(self.shard)
         self.shard_watch.watch(self.shard)
-        return self.shard
+        return self.shard._local_tensor
 
-    def install_full(self) -> None:
+    def make_full_weight(self, dtype: torch.dtype | None) -> _Weight:
+        is_float = self.shard.is_floating_point()
+        if dtype is None or not is_float:
+            dtype = self.shard.dtype
+        empty = torch.empty(self.shard.shape, dtype=dtype, device=self.shard.device)
+        self.weight = _Weight(nn.Parameter(empty, requires_grad=is_float), self.mesh, self.tag)
+        if is_float:
+            self.weight.full.grad_dtype = self.shard.dtype  # gradients add up in full precision
+            owner = weakref.proxy(self)  # Python can't collect a cycle through a tensor's hook
+            self.weight.full.register_post_accumulate_grad_hook(lambda _: owner.on_gradient())
+        return self.weight
+
+    def put_full_in_model(self) -> None:
         self.weight.full.requires_grad = self.shard.requires_grad
         for module, name in self.places:
             module._parameters[name] = self.weight.full
             vars(module).pop(name, None)
 
-    def install_shard(self, lend_full: bool = False) -> None:
-        """With `lend_full`, only `parameters()` finds the shard: a loss can use `head.weight`."""
+    def put_shard_in_model(self) -> None:
         for module, name in self.places:
             if module._parameters[name] is self.weight.full:
                 module._parameters[name] = self.shard
             vars(module).pop(name, None)
-            if lend_full:  # `module.name` looks here first. An optimizer would refuse this view.
-                with torch.inference_mode(False), torch.enable_grad():
-                    vars(module)[name] = self.weight.full.view_as(self.weight.full)
 
-    # Autograd keeps a full tensor from forward to backward, so we can't delete it. We shrink its
-    # storage instead. Reading it then could crash the process, so we also change its version, and
-    # autograd would raise "modified by an inplace operation" before it read anything.
+    def lend_full_as_attribute(self) -> None:
+        """Lets a loss use the full `model.head.weight`, while `parameters()` finds the shard.
 
-    def allocate(self) -> None:
+        Python looks for an attribute in `vars(module)` before torch looks among the parameters. We
+        put a view there, and not the full weight itself, because an optimizer would refuse a view.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            for module, name in self.places:
+                vars(module)[name] = self.weight.full.view_as(self.weight.full)
+
+    # Autograd keeps a full weight from forward to backward, so we can't delete it. We shrink its
+    # storage instead. To read it then could crash the process. So we also change its version, the
+    # count of its in-place changes, and autograd would raise an error before it read anything.
+
+    def allocate_full(self) -> None:
+        memory = self.weight.bytes_by_rank
         if not self.is_output:
-            self.weight.table.untyped_storage().resize_(self.weight.table.nbytes)
+            memory.untyped_storage().resize_(memory.nbytes)
         self.version = self.shard._version
         _set_versions((self.weight.full,), (self.shard._version,))
 
-    def free(self) -> None:
+    def free_full(self) -> None:
         version, self.version = self.version, None
         if self.weight.full._version != version:
             raise RuntimeError("a full weight was changed in place, so change model.parameters()")
         if not self.is_output:
             _set_versions((self.weight.full,), (self.weight.full._version + 1,))
-            self.weight.table.untyped_storage().resize_(0)
+            self.weight.bytes_by_rank.untyped_storage().resize_(0)
 
     def trains(self) -> bool:
         return self.weight is not None and self.shard.requires_grad
 
+    @torch.no_grad()
     def take_local_gradient(self) -> Tensor | None:
+        """This backward's local gradient, plus any that `keep_local_gradient` has kept."""
         if self.version not in (None, self.shard._version):
             raise RuntimeError("the weights have changed since forward, so run the model again")
         if self.shard._backward_hooks or self.shard._post_accumulate_grad_hooks:
             raise RuntimeError("stage 3 can't run a gradient hook, so change .grad after backward")
-        local = self.weight.add_up(self.shard.grad, self.weight.full.grad)
-        self.weight.full.grad = self.shard.grad = None
+        local = self.weight.take_local_gradient()
+        if self.shard.grad is not None and self.shard.grad.placements == (Partial("avg"),):
+            kept, self.shard.grad = self.shard.grad.to_local(), None
+            local = kept if local is None else local.add_(kept)
         return local
 
+    def keep_local_gradient(self) -> None:
+        """Under `no_sync`, the local gradient waits in the shard's `.grad`, for `zero_grad` to see.
 
-def _shard_parameters(model: nn.Module, units: dict[nn.Module, _Unit]) -> None:
-    """Replaces each parameter by this rank's shard. One that is in two blocks goes to the root."""
+        Its placement is Partial("avg"), which says that the true value is the ranks' mean.
+        """
+        local = self.take_local_gradient()
+        if self.shard.grad is not None:
+            local = self.weight.merge_into_local(self.shard.grad, local)
+        if local is not None:
+            self.shard.grad = DTensor.from_local(local, self.mesh, [Partial("avg")])
+
+
+@torch.inference_mode(False)  # a tensor that is made in inference mode could never train
+def _make_full_weights_and_bucket(unit: _Unit) -> _Bucket:
+    """`apply_zero3` can't do this, as a model on the meta device has no real device yet."""
+    return _Bucket([param.make_full_weight(unit.dtype) for param in unit.params])
+
+
+def _replace_parameters_by_shards(model: nn.Module, units: dict[nn.Module, _Unit]) -> None:
+    """A parameter goes to the unit that it is in. If it is in two blocks, it goes to the root."""
     places, users = defaultdict(list), defaultdict(set)
     unit_at: dict[str, _Unit] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        unit_at[path] = units.get(module) or unit_at[path.rpartition(".")[0]]  # or its parent's
+        parent_path = path.rpartition(".")[0]
+        unit_at[path] = units[module] if module in units else unit_at[parent_path]
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             places[param].append((module, name))
             users[param].add(unit_at[path])
-    for param in places:
+    for tag, param in enumerate(places):
         unit = users[param].pop() if len(users[param]) == 1 else units[model]
         weight = _Weight(param.detach(), unit.mesh)
         shard = nn.Parameter(weight.as_dtensor(weight.shard.clone()), param.requires_grad)
         for module, name in places[param]:
             setattr(module, name, shard)
-        unit.slots.append(_Slot(places[param]))
+        unit.params.append(_ShardedParameter(places[param], unit.mesh, tag))
 
 
 def _shard_before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -956,18 +1356,13 @@ def _shard_before_loading(module: nn.Module, state: dict[str, Any], prefix: str,
             )
 
 
-@torch.inference_mode(False)  # or they could never train
-def _make_full_tensors(unit: _Unit) -> _Bucket:
-    owner = weakref.proxy(unit)  # Python's collector can't free a cycle through a tensor's hook
-    for slot in unit.slots:
-        is_float = slot.shard.is_floating_point()
-        dtype = unit.dtype if unit.dtype and is_float else slot.shard.dtype
-        empty = torch.empty(slot.shard.shape, dtype=dtype, device=slot.shard.device)
-        slot.weight = _Weight(nn.Parameter(empty, requires_grad=is_float), unit.mesh)
-        if is_float:
-            slot.weight.full.grad_dtype = slot.shard.dtype  # gradients add up in full precision
-            slot.weight.full.register_post_accumulate_grad_hook(lambda _: owner.on_gradient())
-    return _Bucket([slot.weight for slot in unit.slots], unit.tag)
+def _cast_inputs_of(module: nn.Module, dtype: torch.dtype | None) -> None:
+    @torch.compiler.disable
+    def cast(_module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return _cast(args, dtype), _cast(kwargs, dtype)
+
+    if dtype is not None:
+        module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
 
 
 def _cast(inputs: Any, dtype: torch.dtype | None) -> Any:
@@ -976,7 +1371,7 @@ def _cast(inputs: Any, dtype: torch.dtype | None) -> Any:
     return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
 
 
-# Working with autograd. None of these functions of torch's has a public name.
+# 4. Working with autograd. None of the functions of torch's that tell of backward is public.
 
 
 class _BackwardWatch:
@@ -985,11 +1380,16 @@ class _BackwardWatch:
     # A weak reference to our callback. If backward raises an error, autograd drops the callback
     # without calling it, and so we know that that backward is over too.
     callback: weakref.ref | None = None
+    is_ending = False  # whether that function is running
 
     def is_running(self) -> bool:
         # An accelerator's backward has its own thread, which may drop the callback a little late.
         is_in_autograd = torch._C._current_graph_task_id() != -1
         return is_in_autograd and self.callback is not None and self.callback() is not None
+
+    def has_just_begun(self) -> bool:
+        """Asked from a hook in backward. It is true until `call_at_end` has been called."""
+        return not self.is_running() and not self.is_ending
 
     def call_at_end(self, function: Callable[[], None]) -> None:
         def at_end() -> None:
@@ -997,8 +1397,11 @@ class _BackwardWatch:
             # the one that has ended, we start again after the operation, in the real backward.
             operation = torch._C._current_autograd_node()
             if operation is None:
-                self.callback = None
-                function()
+                self.callback, self.is_ending = None, True
+                try:
+                    function()
+                finally:
+                    self.is_ending = False
                 return
 
             def after_operation(*_: Any) -> None:
@@ -1013,7 +1416,7 @@ class _BackwardWatch:
 
 
 @contextmanager
-def _without_sync(owner: _Reducer | _Schedule) -> Iterator[None]:
+def _without_sync(owner: _Reducer | _HooksForAnyLoop) -> Iterator[None]:
     before, owner.sync = owner.sync, False
     try:
         yield
@@ -1021,19 +1424,38 @@ def _without_sync(owner: _Reducer | _Schedule) -> Iterator[None]:
         owner.sync = before
 
 
-def _hook_while_alive(reducer: _Reducer, param: Tensor) -> None:
-    """Hooks a parameter for as long as its optimizer lives. If it has several, the newest acts."""
+def _register_gradient_hooks(param: Tensor, before: Any, after: Any) -> None:
+    """Has autograd call two methods of a reducer, before and after it adds to `param.grad`.
+
+    The hooks must not keep the reducer alive, and they are removed when it is gone. If a loop makes
+    a second optimizer for the same parameter, only the newer one's hooks act.
+    """
     if not param.is_floating_point():
         return
+    reducer = before.__self__
+    weak_before: Any = weakref.WeakMethod(before)
+    weak_after: Any = weakref.WeakMethod(after)
     owners, me = vars(param).setdefault("_zero_owners", []), id(reducer)
     owners.append(me)
-    weak, register_after = weakref.proxy(reducer), param.register_post_accumulate_grad_hook
-    required, param.requires_grad = param.requires_grad, True  # a frozen one may be unfrozen later
-    before = param.register_hook(lambda _: weak.before_gradient() if owners[-1] == me else None)
-    after = register_after(lambda one: weak.after_gradient(one) if owners[-1] == me else None)
+
+    def before_hook(_gradient: Tensor) -> None:
+        if owners[-1] == me:
+            weak_before()()
+
+    def after_hook(param: Tensor) -> None:
+        if owners[-1] == me:
+            weak_after()(param)
+
+    # torch won't hook a frozen parameter, but the loop may unfreeze it later.
+    required, param.requires_grad = param.requires_grad, True
+    handles = [
+        param.register_hook(before_hook),
+        param.register_post_accumulate_grad_hook(after_hook),
+    ]
     param.requires_grad = required
-    for undo in (before.remove, after.remove, functools.partial(owners.remove, me)):
-        weakref.finalize(reducer, undo)
+    for handle in handles:
+        weakref.finalize(reducer, handle.remove)
+    weakref.finalize(reducer, owners.remove, me)
 
 
 def _call_before_any_optimizer_step(method: Callable[[Optimizer], None]) -> None:
@@ -1047,11 +1469,12 @@ def _call_before_any_optimizer_step(method: Callable[[Optimizer], None]) -> None
     register_optimizer_step_pre_hook(hook)
 
 
-def _before_backward_of(outputs: list[Tensor], hook: Callable) -> None:
+def _call_before_backward_of(output: Any, hook: Callable[[], None]) -> None:
     # Changing a view in place removes its operation from the graph, but not that of its base.
-    for tensor in outputs + [one._base for one in outputs if one._base is not None]:
+    tensors = _tensors_in(output)
+    for tensor in tensors + [one._base for one in tensors if one._base is not None]:
         if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(hook)
+            tensor.grad_fn.register_prehook(lambda _gradients: hook())
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -1065,7 +1488,16 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-# Agreeing with rank 0, and guards
+# 5. Starting from rank 0's values, and guards
+
+
+def _all_ranks() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
+def _start_from_rank_0(model: nn.Module, group: dist.ProcessGroup | None, device_type: str) -> None:
+    buffers = [one for one in model.buffers() if one.device.type == device_type]
+    _copy_from_rank_0([*model.parameters(), *buffers], group)
 
 
 def _copy_from_rank_0(tensors: Iterable[Tensor], group: dist.ProcessGroup | None) -> None:
@@ -1127,6 +1559,17 @@ def _check_no_shared_memory(params: Iterable[Tensor]) -> None:
             )
 
 
+def _check_stage(stage: int) -> None:
+    if stage not in (1, 2):
+        raise ValueError(f"stage must be 1 or 2, not {stage}; for stage 3, use apply_zero3")
+
+
+def _check_can_update_shards(outer: ZeroOptimizer, new_groups: list[dict[str, Any]]) -> None:
+    _check_no_shared_memory({one for group in outer.param_groups for one in group["params"]})
+    for group in new_groups:
+        _check_elementwise(outer._make_inner, group)
+
+
 def _check_elementwise(make: Callable[[list[dict]], Optimizer], group: dict[str, Any]) -> None:
     """Tries a group's settings on a small tensor, whole and in two shards, and compares."""
     # An optimizer may choose its rule by the number of dims. A scalar is never sharded.
@@ -1152,7 +1595,7 @@ def _check_elementwise(make: Callable[[list[dict]], Optimizer], group: dict[str,
             )
 
 
-def _check_can_shard(blocks: list[nn.Module], device_type: str) -> None:
+def _check_can_shard(model: nn.Module, blocks: list[nn.Module], device_type: str) -> None:
     for block in blocks:
         if not isinstance(block, nn.Module) or type(block) in (nn.ModuleList, nn.ModuleDict):
             raise ValueError("blocks must be modules that forward calls, so pass [*model.layers]")
@@ -1160,9 +1603,71 @@ def _check_can_shard(blocks: list[nn.Module], device_type: str) -> None:
         raise ValueError("one block is inside another, so list only the outer one")
     if device_type == "meta":
         raise ValueError("the model is on the meta device, so give device_type")
+    _check_no_shared_memory(model.parameters())
 
 
 def _check_in_step(tags_match: Tensor) -> None:
     # Unlike an `if`, this doesn't make the host wait for a GPU. Ascend lacks it, so there we wait.
     message = "the ranks are out of step: their backwards or their blocks differ"
     torch._assert_async(tags_match if tags_match.is_cuda else tags_match.cpu(), message)
+
+
+# 6. A faster form of the two collectives, for gloo
+
+
+def _choose_collectives(weights: list[_Weight]) -> _Collectives:
+    group, device = weights[0].mesh.get_group(), weights[0].full.device
+    is_on_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
+    if is_on_gloo and group.size() > 1:
+        return _CollectivesOnGloo(group)
+    return _Collectives(group)
+
+
+class _CollectivesOnGloo(_Collectives):
+    """The same two collectives, each as one all-to-all with the other ranks.
+
+    gloo's own reduce-scatter is a whole all-reduce inside, and so sends twice the bytes. Its own
+    all-gather copies everything twice. Its all-to-all does neither.
+    """
+
+    def start_all_gather(self, pieces: Tensor) -> Callable[[], Any]:
+        arriving = self.other_ranks_pieces(pieces)
+        copies_of_own = pieces[self.rank].expand_as(arriving)
+        work = self.start_all_to_all("all-gather", copies_of_own, arriving)
+
+        def wait() -> None:
+            work.wait()
+            # If `arriving` is a view of `pieces`, these two copies do nothing.
+            pieces[: self.rank].copy_(arriving[: self.rank])
+            pieces[self.rank + 1 :].copy_(arriving[self.rank :])
+
+        return wait
+
+    def start_reduce_scatter(self, pieces: Tensor) -> Callable[[], Any]:
+        arriving = torch.empty_like(pieces[1:])
+        work = self.start_all_to_all("reduce-scatter", self.other_ranks_pieces(pieces), arriving)
+
+        def wait() -> None:
+            work.wait()
+            for piece in arriving:
+                pieces[self.rank].add_(piece)
+            arriving.untyped_storage().resize_(0)  # the next tensor can then reuse this memory
+
+        return wait
+
+    def other_ranks_pieces(self, pieces: Tensor) -> Tensor:
+        """For the first and the last rank, those lie side by side, and so need no copy."""
+        before, after = pieces[: self.rank], pieces[self.rank + 1 :]
+        if len(before) == 0:
+            return after
+        if len(after) == 0:
+            return before
+        return torch.cat([before, after])
+
+    def start_all_to_all(self, kind: str, leaving: Tensor, arriving: Tensor) -> Any:
+        """Sends one piece to each other rank, and receives one from each."""
+        counts = [0 if rank == self.rank else 1 for rank in range(self.ranks)]
+        with torch.profiler.record_function(f"{kind} as all-to-all"):  # its name in traces
+            return dist.all_to_all_single(
+                arriving, leaving.contiguous(), counts, counts, group=self.group, async_op=True
+            )

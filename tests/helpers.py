@@ -380,14 +380,26 @@ def three_steps(stage, model, backward=None):
     return weights(model)
 
 
+def on_plain_collectives(function, *args):
+    """Has zero.py call torch's own all-gather and reduce-scatter, as it does on a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(zero, "_CollectivesOnGloo", zero._Collectives)
+        return function(*args)
+
+
+def both_ways(ranks, function, *args):
+    """Each rank's result with zero.py's collectives for gloo, and then with the plain ones."""
+    return launch(ranks, function, *args) + launch(ranks, on_plain_collectives, function, *args)
+
+
 def agrees(loop, stage, *args, ranks=3):
-    for got in launch(ranks, loop, stage, *args):
+    for got in both_ways(ranks, loop, stage, *args):
         assert_same(got, loop(0, *args))
 
 
 def raises(loop, message):
     """Each rank must raise, so that none is left waiting."""
-    for text in launch(2, error_of, loop):
+    for text in both_ways(2, error_of, loop):
         assert message in text
 
 

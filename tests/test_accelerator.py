@@ -6,7 +6,6 @@ import gc
 import inspect
 import io
 import os
-import re
 import warnings
 
 import pytest
@@ -168,9 +167,7 @@ def test_host_waits_in_a_step(layout, expected):
     the_check = f"zero.py:{first + len(lines) - 1} "
     for waits in on_devices(2, waits_in_a_step, f"--micro-batch-size 1 {layout}"):
         # zero.py's check of the tags waits too, but not on CUDA, which has `_assert_async`.
-        # Nor does CUDA wait for the copy of a tag to the device, from memory that is not pinned.
-        pattern = rf"{the_check}|zero\.py:\d+ unpinned"
-        of_the_tags = sum(count for place, count in waits.items() if re.match(pattern, place))
+        of_the_tags = sum(count for place, count in waits.items() if place.startswith(the_check))
         assert waits.total() - of_the_tags == expected, waits
         assert (of_the_tags > 0) == ("zero" in layout)
 

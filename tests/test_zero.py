@@ -8,13 +8,15 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.distributed as dist
 from helpers import (
     EVERY_STAGE,
     Net,
     agrees,
+    both_ways,
+    on_plain_collectives,
     rows,
     shard,
+    three_steps,
     weights,
 )
 from launch import CPU, assert_same, launch
@@ -26,6 +28,7 @@ import accumulate
 import device
 import measure
 import train
+import zero
 from chores import flags
 from zero import ZeroOptimizer, apply_zero3
 
@@ -143,7 +146,7 @@ OPTIMIZERS = [
     ("kind", "settings"), OPTIMIZERS, ids=["Rebinding", "SGD", "AdamW", "Adagrad"]
 )
 def test_an_ordinary_loop_gives_the_plain_optimizers_weights(stage, kind, settings):
-    for got, expected in launch(3, random_loop, stage, kind, settings):
+    for got, expected in both_ways(3, random_loop, stage, kind, settings):
         assert_same(got, expected)
 
 
@@ -368,26 +371,78 @@ def bytes_per_parameter(strategy):
 
 @pytest.mark.parametrize(("stage", "formula"), [(1, 8 + 8 / 4), (2, 4 + 12 / 4), (3, 16 / 4)])
 def test_memory_follows_the_formula_even_during_backward(stage, formula):
-    for held in launch(4, bytes_per_parameter, f"zero{stage}"):
+    for held in both_ways(4, bytes_per_parameter, f"zero{stage}"):
         assert held["step"] == pytest.approx(formula, rel=0.05)
         assert held["backward"] < formula + 1.5  # for buffers; unsent gradients would take 3
 
 
-def on_native_collectives(stage):
-    with pytest.MonkeyPatch.context() as patch, measure.Collectives() as log:
-        patch.setattr(dist, "get_backend_config", lambda *_: "cpu:other")  # gloo does have them
-        model = Net()
+def collectives_in_three_steps(stage):
+    with measure.Collectives() as log:
+        three_steps(stage, Net())
+    # The weights are read at the end, by DTensor's own collectives, which come after all of ours.
+    last = max(i for i, event in enumerate(log.events) if event.kind == "reduce-scatter")
+    return [(one.carried_as, one.size) for one in log.events[:last] if one.kind != "broadcast"]
+
+
+@EVERY_STAGE
+def test_both_forms_of_the_collectives_run_with_pieces_of_16_bytes(stage):
+    on_gloo = launch(3, collectives_in_three_steps, stage)[0]
+    plain = launch(3, on_plain_collectives, collectives_in_three_steps, stage)[0]
+    assert {carrier for carrier, _ in on_gloo} == {"all-to-all"}
+    assert "all-to-all" not in {carrier for carrier, _ in plain}
+    assert [size for _, size in on_gloo] == [size for _, size in plain]
+    assert all(size % (3 * 16) == 0 for _, size in plain)
+
+
+class PlainReducer(zero._Reducer):
+    def reduce_leftover_gradients(self):
+        pass
+
+
+def without_the_subclasses(stage):
+    model = Net()
+
+    def two_micro_batches(x):
+        with optimizer.no_sync() if stage == 1 else nullcontext():
+            model(x).square().mean().backward()
+        model(x).abs().mean().backward()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(zero, "_ReducerForAnyLoop", PlainReducer)
+        patch.setattr(zero, "_HooksForAnyLoop", zero._Hooks)
         optimizer = shard(stage, model)
-        for step in range(3):
-            optimizer.zero_grad()
-            model(rows(stage, step)).square().mean().backward()
-            optimizer.step()
-    for event in log.events:
-        assert event.carried_as != "all-to-all"
-        assert event.kind == "broadcast" or event.size % (16 * dist.get_world_size()) == 0
+    for step in range(3):
+        optimizer.zero_grad()
+        two_micro_batches(rows(stage, step))
+        optimizer.step()
     return weights(model)
 
 
 @EVERY_STAGE
-def test_the_native_collectives_with_pieces_of_16_bytes(stage):
-    agrees(on_native_collectives, stage)
+def test_the_hooks_before_the_stop_are_enough_for_an_ordinary_loop(stage):
+    agrees(without_the_subclasses, stage)
+
+
+def with_uneven_micro_batches(stage):
+    """Between two backwards that reduce, only rank 0 has one more, under no_sync."""
+    model = Net()
+    model.scale = nn.Parameter(torch.tensor(0.5))
+    optimizer = shard(stage, model)
+
+    def loss(x):
+        return (model.scale * model(x)).square().mean()
+
+    loss(rows(stage, 0)).backward()
+    if stage == 0:
+        (loss(rows(0, 1)) / 3).backward()
+    elif device.rank() == 0:
+        with optimizer.no_sync():
+            loss(rows(0, 1)).backward()
+    loss(rows(stage, 2)).backward()
+    optimizer.step()
+    return weights(model)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_scalars_mean_counts_once_if_only_some_ranks_used_no_sync(stage):
+    agrees(with_uneven_micro_batches, stage)

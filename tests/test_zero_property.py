@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from helpers import on_plain_collectives
 from launch import DEADLINE, assert_same, launch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -19,6 +20,7 @@ from zero import ZeroOptimizer, apply_zero3
 SEEDS = int(os.environ.get("ZERO_SEEDS", 15))  # for each stage and number of ranks
 ODD_SEEDS = [20053, 30039]  # a reentrant recompute of blocks that return an input, or a weight
 WIDTH = 5
+KINDS = ("all-gather", "reduce-scatter")
 QUIRKS = ["none", "view", "dropped", "frozen", "unused", "scalar", "integer"]
 QUIRKS += ["side loss", "in place", "returns weight", "buffer"]
 RANK_QUIRKS = ["dropped on a rank", "used on a rank"]
@@ -222,13 +224,15 @@ def compare(stage, seeds):
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
-        sent.append([(event.kind, event.size) for event in log.events if event.carried_as])
+        sent.append([(event.kind, event.size) for event in log.events if event.kind in KINDS])
     return sent
 
 
+@pytest.mark.parametrize("way", ["gloo's", "plain"])
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_odd_models_in_odd_loops(stage, ranks):
+def test_odd_models_in_odd_loops(stage, ranks, way):
     seeds = [*range(ranks * 10_000, ranks * 10_000 + SEEDS), *ODD_SEEDS]
-    first, *others = launch(ranks, compare, stage, seeds, deadline=DEADLINE + 2 * SEEDS)
+    run = [compare] if way == "gloo's" else [on_plain_collectives, compare]
+    first, *others = launch(ranks, *run, stage, seeds, deadline=DEADLINE + 2 * SEEDS)
     assert all(first) and all(other == first for other in others)
