@@ -1,18 +1,22 @@
-"""From micro-batches to one correct optimizer step, under any data-parallel wrapper.
+"""Gradient accumulation: from several micro-batches on each rank to one correct optimizer step.
 
-A wrapper is whatever averages the gradients over the ranks: DDP, ZeRO or FSDP.
+This file assumes lessons 1 to 13, and above all lesson 5. It doesn't average any gradient itself.
+That is the job of DDP, ZeRO or FSDP, whose hooks do it during backward. We call whichever of those
+you use "the wrapper".
 
-The loss of a step is the sum over its valid tokens (those that aren't padding) divided by their
-count, over all micro-batches and all ranks. A mean of per-micro-batch means is not that: it
-overweights the tokens of short ones. So the ranks first add up their token counts, and each
-micro-batch then contributes (its summed loss / the global count). Wrappers average gradients over N
-ranks, so a factor of N turns their average back into the sum.
+We want the gradient of one loss: the mean over all valid tokens of the step, in all micro-batches
+and on all ranks. A token is valid unless it is padding. Say that 2 ranks have 12 valid tokens:
 
-A rank holds one micro-batch's activations at a time. Beside the wrapper's own traffic, a step
-sends a few numbers: the token counts, the loss and, if gradients are sharded, their norm.
-`split_batch` sends a checksum too, to see that all ranks have the same batch.
-`train_step` makes the host wait twice, for the counts and then for the rest, however many
-micro-batches it runs.
+                                                rank 0          rank 1
+    valid tokens in each micro-batch            1 and 3         2 and 6
+    each micro-batch's summed loss is scaled    by 2 / 12       by 2 / 12
+    the wrapper averages over the 2 ranks       so each token counts for 1/12, as it should
+
+So the ranks must first add up their counts of tokens, to get the 12. The 2 is the number of ranks.
+It cancels the wrapper's division by that number. If each micro-batch took its own mean instead, a
+token in a short micro-batch would count for more than a token in a long one.
+
+Run this example with torchrun:
 
     import time
     import torch
@@ -38,7 +42,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -56,18 +60,18 @@ __all__ = [
     "train_step",
 ]
 
-IGNORE = -100  # the label of a token that has no loss, as in F.cross_entropy; the rest are "valid"
-Batch = Mapping[str, Any]  # its "labels" has one entry for each token, or other term of the loss
-_Optimizers = Optimizer | Sequence[Optimizer]  # several may share out one model's parameters
+IGNORE = -100  # the label of a padding token, which F.cross_entropy ignores
+Batch = Mapping[str, Any]  # a dict of tensors. It must have "labels", with one for each token.
+_Optimizers = Optimizer | Sequence[Optimizer]  # one optimizer, or a list of several
 
 
 @dataclass(frozen=True)
 class StepResult:
     """The same on every rank."""
 
-    loss: float
+    loss: float  # the mean over all ranks' valid tokens
     grad_norm: float  # before clipping
-    tokens: int
+    tokens: int  # how many were valid
     skipped: bool  # there was no update: no token was valid, or a gradient was not finite
 
 
@@ -83,38 +87,154 @@ def train_step(
     loss_scale: "LossScale | None" = None,
     ignore_index: int = IGNORE,
 ) -> StepResult:
-    """One optimizer step. `accumulate_gradients` and `clip_gradients` explain the arguments.
+    """Runs forward and backward on each micro-batch, then clips the gradient, and updates.
 
-    In all three, `optimizer` may be a list. They then share one norm, and skip together.
+    optimizer        One optimizer, or a list of several that each have some of the parameters.
+    micro_batches    This rank's own: at least one. `split_batch` can cut them from a global batch.
+    summed_loss      A function that runs the model on one micro-batch. It must return the sum
+                     of the valid tokens' losses, and not their mean.
+    group            The ranks that split the batch. Without tensor parallelism, leave it as None,
+                     which means all the ranks.
+    sync             Which backwards average the gradients: see `gradient_sync`.
+    max_norm         The limit for clipping, as in lesson 10. By default there is none.
+    loss_scale       Only for fp16, in which small gradients would round to zero. We multiply the
+                     loss by `loss_scale.value`, and later divide the gradients by the same number.
+    ignore_index     The label that marks a token as not valid. Your loss must ignore it too.
     """
-    # 1. Forward and backward, on each micro-batch.
+    _check_max_norm(max_norm)
+    optimizers = _as_list(optimizer)
+    _, ranks = _rank_and_size(group)
     scale = loss_scale.value if loss_scale else 1.0
-    sums, tokens = _forward_and_backward(
-        model, optimizer, micro_batches, summed_loss, group, sync, scale, ignore_index
-    )
+
+    # 1. Count the valid tokens on all ranks.
+    tokens, most_micro_batches = _count_over_ranks(micro_batches, group, ignore_index)
     if tokens == 0:
         return StepResult(loss=0.0, grad_norm=0.0, tokens=0, skipped=True)
+    # The wrapper's collectives are in forward and backward, so all ranks must run equally many
+    # micro-batches, or the job would hang. A rank that has too few adds dummies, of padding only.
+    micro_batches = _add_dummies(micro_batches, most_micro_batches, micro_batches[0], ignore_index)
 
-    # 2. Clip. Each read from the device is a wait, so we read the norm and the loss together.
-    _check_max_norm(max_norm)
-    gradients, norm_on_device = _unscale_and_measure(model, optimizer, scale)
-    norm, loss, *squares = torch.cat([norm_on_device.to(sums.device)[None], sums]).tolist()
-    if fault := _not_averaged(model, optimizer, squares):
-        raise ValueError(fault)
+    # 2. Forward and backward. Each backward adds to `.grad`, and frees its activations.
+    losses = []
+    for index, micro in enumerate(micro_batches):
+        is_last = index == len(micro_batches) - 1
+        with gradient_sync(model, optimizers, sync, is_last=is_last):
+            loss = summed_loss(micro)
+            loss = _zero_if_all_padding(loss, micro, ignore_index)  # so no dummy can ever count
+            (loss * (scale * ranks / tokens)).backward()  # the 2 / 12 from the top of this file
+        losses.append(loss.detach().float())
+    _check_gradients_were_averaged(model, optimizers, group)
+    loss_on_device = _sum_over(group, torch.stack(losses).sum())  # an all-reduce, only to report it
+
+    # 3. Clip. The norm is that of the whole gradient, even if this rank has only shards of it.
+    gradients = _unscaled_gradients(model, optimizers, scale)
+    norm_on_device = _global_norm(model, optimizers)
+    # To read a number from the device makes the host wait (lesson 2), so we read both in one go.
+    norm, total_loss = _read_together(norm_on_device, loss_on_device)
     _clip(gradients, norm, max_norm)
 
-    # 3. Update. An inf or NaN on any rank shows in the global norm, so all ranks skip together.
-    finite = math.isfinite(norm)
-    for one in _as_list(optimizer):
-        if finite:
-            _step_in_place(one)
+    # 4. Update, unless the gradient has an inf or a NaN, which would ruin the weights. The norm is
+    # then inf or NaN too. All ranks have the same norm, since it is that of the whole averaged
+    # gradient. So all ranks skip, or none does.
+    is_finite = math.isfinite(norm)
+    for one in optimizers:
+        if is_finite:
+            with _check_update_is_in_place(one):  # a shard would silently ignore `p.data = new`
+                one.step()
         one.zero_grad()
     if loss_scale:
-        loss_scale.update(overflowed=not finite)
-    could_be_the_scale = loss_scale is not None and loss_scale.value >= 1
-    if not finite and not could_be_the_scale:  # the loss may look normal, and hide this
-        warnings.warn("skipped an update, as the gradient has an inf or a NaN", stacklevel=2)
-    return StepResult(loss / tokens, norm, tokens, skipped=not finite)
+        loss_scale.update(overflowed=not is_finite)  # after an inf, it takes a smaller value
+    _warn_of_a_skipped_update(is_finite, loss_scale)
+    return StepResult(total_loss / tokens, norm, tokens, skipped=not is_finite)
+
+
+def _count_over_ranks(
+    micro_batches: Sequence[Batch], group: dist.ProcessGroup | None, ignore_index: int
+) -> tuple[int, int]:
+    """The valid tokens on all ranks together, and the most micro-batches that any rank has."""
+    rank, ranks = _rank_and_size(group)
+    mine = _count_on_this_rank(micro_batches, ignore_index)  # [tokens, micro-batches, ...]
+    # We need a sum of the tokens, but a maximum of the micro-batches. To get both from a single
+    # all-reduce, each rank puts its counts into its own row of a matrix of zeros. The sum of those
+    # matrices then has every rank's counts.
+    matrix = mine.new_zeros(ranks, len(mine))
+    matrix[rank] = mine
+    by_rank = [_Counts(*row) for row in _sum_over(group, matrix).tolist()]
+    _check_labels(by_rank, ignore_index)
+    return sum(one.tokens for one in by_rank), max(one.micro_batches for one in by_rank)
+
+
+@contextmanager
+def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> Iterator[None]:
+    """Goes around one micro-batch's forward and backward, and turns the wrapper's sync on or off.
+
+    To sync is to average the gradients over the ranks. The last micro-batch of a step always syncs.
+    For the earlier ones, there are three modes. All give the same gradient in the end.
+
+    "every"            Each of them syncs too, as it would if we left the wrapper alone.
+    "last"             None of them syncs. That sends least. But until the last one, each rank must
+                       add up full gradients, even if the wrapper would otherwise keep only shards.
+    "replicas-last"    This is for HSDP, and only FSDP2 can do it.
+
+    HSDP syncs in two phases (lesson 9). A reduce-scatter within a replica leaves each rank with a
+    shard of the gradient. An all-reduce then averages that shard between the replicas, over the
+    slow links. In each micro-batch but the last, HSDP runs these:
+
+                           reduce-scatter    all-reduce    the gradients add up
+        "every"            yes               yes           in shards
+        "replicas-last"    yes               no            in shards
+        "last"             no                no            in full, on every rank
+
+    So "replicas-last" uses the slow links only once in a step, and needs no more memory for that.
+    """
+    _check_sync(model, sync, is_last)
+    # We recognize each wrapper by its methods, so that this file needs to import none of them.
+    if hasattr(model, "set_requires_all_reduce"):  # FSDP2, with or without replicas
+        with _fsdp2_sync(
+            model, reduce_scatter=is_last or sync != "last", all_reduce=is_last or sync == "every"
+        ):
+            yield
+    elif is_last or sync == "every":  # any other wrapper syncs unless we tell it not to
+        yield
+    elif hasattr(model, "no_sync"):  # DDP, FSDP1, and zero.py's stage 3
+        with model.no_sync():  # DDP looks at this switch in forward, so forward must be inside too
+            yield
+    else:  # In zero.py's stages 1 and 2, the hooks and `no_sync` belong to the optimizer.
+        with ExitStack() as stack:  # like a `with` statement, but for any number of contexts
+            for one in _as_list(optimizer):
+                if hasattr(one, "no_sync"):
+                    stack.enter_context(one.no_sync())
+            yield
+
+
+@contextmanager
+def _fsdp2_sync(model: Any, *, reduce_scatter: bool, all_reduce: bool) -> Iterator[None]:
+    """FSDP2 has no `no_sync`, but three settings. With no replicas, it has no all-reduce to run."""
+    model.set_requires_gradient_sync(reduce_scatter)  # turns both collectives on, or both off
+    model.set_requires_all_reduce(all_reduce)  # then sets the all-reduce alone
+    # FSDP2's collectives run in the background. This setting makes backward wait for them before it
+    # returns, so that `.grad` is safe to read. A backward that leaves a part of the sync for later
+    # needn't wait, since nothing reads `.grad` until a later backward has finished the sync.
+    model.set_is_last_backward(all_reduce)
+    try:
+        yield
+    finally:  # even after an error
+        # The settings stay as they are set. If we left them off, a later ordinary backward would
+        # never sync, and would raise no error. So we put them back to torch's defaults.
+        model.set_requires_gradient_sync(True)  # both collectives
+        model.set_is_last_backward(True)
+
+
+# You can stop here. Each of the following sections stands alone:
+#
+#     1. accumulation without the update
+#     2. the loss scale, for fp16
+#     3. clipping, and the norm of a sharded gradient
+#     4. from a global batch to micro-batches
+#     5. counting, and guards
+
+
+# 1. Accumulation without the update
 
 
 def accumulate_gradients(
@@ -128,106 +248,32 @@ def accumulate_gradients(
     scale: float = 1.0,
     ignore_index: int = IGNORE,
 ) -> tuple[float, int]:
-    """Runs forward and backward on each micro-batch. Returns the step's loss and its token count.
+    """Phases 1 and 2 of `train_step`, for a loop that does its own clipping and updating.
 
-    `summed_loss(micro_batch)` runs the model and returns the sum, not the mean, over the valid
-    tokens. Those are the ones whose label is not `ignore_index`, so that must be the label that
-    your loss ignores. `group` is the ranks that have different data: by default, all. Each needs at
-    least one micro-batch. `sync` is explained in `gradient_sync`, and `scale` in `LossScale`.
+    Returns the step's mean loss, and its number of valid tokens. `scale` multiplies the gradients,
+    as a `LossScale`'s value does. `train_step` explains the other arguments.
 
     A gradient that no wrapper has averaged gets only a warning, as you may be about to average it
     yourself. In `train_step`, it is an error.
     """
-    sums, tokens = _forward_and_backward(
-        model, optimizer, micro_batches, summed_loss, group, sync, scale, ignore_index
-    )
+    _, ranks = _rank_and_size(group)
+    tokens, most_micro_batches = _count_over_ranks(micro_batches, group, ignore_index)
     if tokens == 0:
         return 0.0, 0
-    loss, *squares = sums.tolist()
-    if fault := _not_averaged(model, optimizer, squares):
-        warnings.warn(fault, stacklevel=2)
-    return loss / tokens, tokens
-
-
-def _forward_and_backward(
-    model: nn.Module,
-    optimizer: _Optimizers,
-    micro_batches: Sequence[Batch],
-    summed_loss: Callable[[Any], Tensor],
-    group: dist.ProcessGroup | None,
-    sync: str,
-    scale: float,
-    ignore_index: int,
-) -> tuple[Tensor, int]:
-    """The loop itself. Returns the sums from `_sum_the_loss`, unread, and the token count."""
-    _, ranks = _rank_and_size(group)
-    tokens, count = _count_over_ranks(micro_batches, group, ignore_index)
-    if tokens == 0:
-        return torch.zeros(1), 0
-    # Each backward has collectives, so every rank must run `count` of them. One that has too few
-    # micro-batches adds masked ones, in which no token is valid.
-    micro_batches = _add_masked_micro_batches(micro_batches, count, micro_batches[0], ignore_index)
+    micro_batches = _add_dummies(micro_batches, most_micro_batches, micro_batches[0], ignore_index)
 
     losses = []
     for index, micro in enumerate(micro_batches):
-        with gradient_sync(model, optimizer, sync, is_last=index == count - 1):
-            loss = _zero_if_masked(summed_loss(micro), micro, ignore_index)
-            (loss * (scale * ranks / tokens)).backward()  # `ranks` cancels the wrapper's averaging
+        with gradient_sync(model, optimizer, sync, is_last=index == len(micro_batches) - 1):
+            loss = _zero_if_all_padding(summed_loss(micro), micro, ignore_index)
+            (loss * (scale * ranks / tokens)).backward()
         losses.append(loss.detach().float())
-    return _sum_the_loss(torch.stack(losses).sum(), model, optimizer, group), tokens
+    if fault := _find_gradient_not_averaged(model, _as_list(optimizer), group):
+        warnings.warn(fault, stacklevel=2)
+    return _sum_over(group, torch.stack(losses).sum()).item() / tokens, tokens
 
 
-@contextmanager
-def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> Iterator[None]:
-    """Goes around one micro-batch's forward and backward, and says when gradients are reduced.
-
-    To sync is to reduce: to average the gradients over the ranks. With "every", a wrapper does so
-    in every backward, as it would if left alone. With "last", it waits for the last micro-batch and
-    sends less, but meanwhile each rank adds up full gradients. DDP holds those anyway.
-
-    HSDP reduces in two phases, which can wait separately. Its ranks form replicas: groups that
-    together hold one copy of the model. A reduce-scatter averages over a replica, and leaves each
-    rank with only its own shard of the result. An all-reduce then averages that shard over the
-    replicas. In each micro-batch but the last:
-
-        sync               reduce-scatter      all-reduce          gradients add up
-                           within a replica    between replicas
-        "every"            yes                 yes                 in shards
-        "replicas-last"    yes                 no                  in shards
-        "last"             no                  no                  in full, on every rank
-
-    So "replicas-last" spares the slow links at no cost in memory. Only FSDP2 can do it. DDP has
-    just the all-reduce, and ZeRO and plain FSDP have just the reduce-scatter. Every mode gives the
-    same gradient. Under FSDP2 and ZeRO, the weights are all-gathered alike in each.
-    """
-    _check_sync(model, sync, is_last)
-    # We recognize each wrapper by its methods, so that this file needs to import none of them.
-    if hasattr(model, "set_requires_all_reduce"):  # FSDP2, with or without replicas
-        reduce_scatter = is_last or sync != "last"
-        all_reduce = is_last or sync == "every"
-        model.set_requires_gradient_sync(reduce_scatter)  # turns both collectives on or off
-        model.set_requires_all_reduce(all_reduce)  # overrules that for the all-reduce alone
-        # A backward that completes the reduction must wait for it, which FSDP2 does in its last.
-        model.set_is_last_backward(all_reduce)
-        try:
-            yield
-        finally:  # the setters stay as set, and would silently spoil a later ordinary backward
-            model.set_requires_gradient_sync(True)
-            model.set_is_last_backward(True)
-    elif is_last or sync == "every":  # any other wrapper reduces unless it is told not to
-        yield
-    elif hasattr(model, "no_sync"):  # DDP, FSDP1 and ZeRO stage 3
-        with model.no_sync():  # DDP reads this during forward, so forward must be inside too
-            yield
-    else:  # ZeRO stages 1 and 2, where the optimizer has the hooks, or one plain process
-        with ExitStack() as stack:
-            for one in _as_list(optimizer):
-                if _is_zero(one):
-                    stack.enter_context(one.no_sync())
-            yield
-
-
-# The loss scale, for fp16
+# 2. The loss scale, for fp16 (lesson 23)
 
 
 @dataclass
@@ -253,7 +299,7 @@ class LossScale:
             self.good_steps = 0
 
 
-# Clipping
+# 3. Clipping, and the norm of a sharded gradient (lessons 10 and 11)
 
 
 def clip_gradients(
@@ -267,8 +313,9 @@ def clip_gradients(
     the optimizer, which may have more: a separate head, say.
     """
     _check_max_norm(max_norm)
-    gradients, norm_on_device = _unscale_and_measure(model, optimizer, scale)
-    norm = norm_on_device.item()
+    optimizers = _as_list(optimizer)
+    gradients = _unscaled_gradients(model, optimizers, scale)
+    norm = _global_norm(model, optimizers).item()
     _clip(gradients, norm, max_norm)
     return norm
 
@@ -280,24 +327,39 @@ def _clip(gradients: list[Tensor], norm: float, max_norm: float) -> None:
 
 
 @torch.no_grad()
-def _unscale_and_measure(
-    model: nn.Module, optimizer: Any, scale: float
-) -> tuple[list[Tensor], Tensor]:
-    """Returns this rank's gradients, and their global norm."""
-    optimizers = _as_list(optimizer)
+def _unscaled_gradients(model: nn.Module, optimizers: list[Any], scale: float) -> list[Tensor]:
+    """Divides this rank's gradients by `scale`, in place, and returns them as plain tensors."""
     _check_optimizers(model, optimizers, scale)
-    parameters = list(dict.fromkeys([*model.parameters(), *_parameters_of(optimizers)]))
-    if any(map(_is_zero, optimizers)):  # a plain gradient is outside ZeRO, and differs by rank
-        parameters = [one for one in parameters if isinstance(one.grad, DTensor)]
+    parameters = _parameters_to_clip(model, optimizers)
     gradients = [_local(one.grad) for one in parameters if one.grad is not None]
     if gradients and scale != 1:
         torch._foreach_div_(gradients, scale)
+    return gradients
 
-    fsdp1s = _outermost_fsdp1(model)  # only FSDP1 can measure its own shards
+
+@torch.no_grad()
+def _global_norm(model: nn.Module, optimizers: list[Any]) -> Tensor:
+    # FSDP1's shards are plain tensors, which don't say how they are spread over the ranks. So we
+    # ask FSDP1 itself for their norm, by having it clip them to a limit of infinity.
+    fsdp1s = _outermost_fsdp1(model)
     squares = [one.clip_grad_norm_(math.inf).float().square() for one in fsdp1s]
     measured = {parameter for module in fsdp1s for parameter in module.parameters()}
-    rest = [one for one in parameters if one not in measured]
-    return gradients, sum(squares, _global_square(rest, _expert_groups(model))).sqrt()
+    rest = [one for one in _parameters_to_clip(model, optimizers) if one not in measured]
+    return sum(squares, _global_square(rest, _expert_groups(model))).sqrt()
+
+
+def _parameters_to_clip(model: nn.Module, optimizers: list[Any]) -> list[Tensor]:
+    parameters = list(dict.fromkeys([*model.parameters(), *_parameters_of(optimizers)]))
+    if any(_is_a_zero_optimizer(one) for one in optimizers):
+        # A ZeroOptimizer makes a DTensor of each gradient that it averages. A plain gradient then
+        # belongs to a parameter that it doesn't update, and differs from rank to rank.
+        return [one for one in parameters if isinstance(one.grad, DTensor)]
+    return parameters
+
+
+def _read_together(first: Tensor, second: Tensor) -> list[float]:
+    """Two numbers, for which the host waits only once."""
+    return torch.stack([first.to(second.device), second]).tolist()
 
 
 def _global_square(
@@ -361,7 +423,7 @@ def _own_elements(gradient: Tensor) -> Tensor:
     return values.abs() if values.is_complex() else values
 
 
-# From a global batch to micro-batches
+# 4. From a global batch to micro-batches
 
 
 def split_batch(
@@ -404,15 +466,13 @@ def split_batch(
         return _select(batch, slice(first, end))
 
     mine = [take(first, min(first + size, stop)) for first in range(start, stop, size)]
-    mine = _add_masked_micro_batches(mine, math.ceil(most_rows / size), take(0, 1), ignore_index)
+    mine = _add_dummies(mine, math.ceil(most_rows / size), take(0, 1), ignore_index)
     if same_size:
         mine = [_add_masked_rows(micro, size, ignore_index) for micro in mine]
     return mine
 
 
-def _add_masked_micro_batches(
-    given: Sequence[Batch], count: int, like: Batch, ignore_index: int
-) -> list[Batch]:
+def _add_dummies(given: Sequence[Batch], count: int, like: Batch, ignore_index: int) -> list[Batch]:
     """Fills `given` up to `count`, with copies of `like` in which no label is valid."""
     if len(given) == count:
         return list(given)
@@ -420,8 +480,8 @@ def _add_masked_micro_batches(
     return list(given) + [masked] * (count - len(given))
 
 
-def _zero_if_masked(loss: Tensor, micro: Batch, ignore_index: int) -> Tensor:
-    """A masked micro-batch counts for nothing, even under a loss that ignores no label."""
+def _zero_if_all_padding(loss: Tensor, micro: Batch, ignore_index: int) -> Tensor:
+    """A dummy micro-batch counts for nothing, even under a loss that ignores no label."""
     has_tokens = (micro["labels"] != ignore_index).any()
     # An `if` would make the host wait for a GPU.
     return torch.where(has_tokens.to(loss.device, non_blocking=not loss.is_cpu), loss, 0)
@@ -454,94 +514,37 @@ def _select(batch: Batch, rows: slice | list[int]) -> dict[str, Any]:
     return selected
 
 
-# Machinery and guards
+# 5. Counting, and guards
 
 
-def _count_over_ranks(
-    micro_batches: Sequence[Batch], group: dist.ProcessGroup | None, ignore_index: int
-) -> tuple[int, int]:
-    """The valid tokens on all ranks together, and the most micro-batches that any rank has."""
+class _Counts(NamedTuple):
+    """What a rank finds in its labels. The last four are for `_check_labels`.
+
+    They go into the all-reduce that counts the tokens, so the check costs no wait of its own.
+    """
+
+    tokens: int
+    micro_batches: int
+    probabilities: int  # labels that lie in a distribution over classes
+    usually_ignored: int  # valid labels of -1 or -100
+    other_negatives: int
+    classes: int  # labels of 0, or above 1
+
+
+def _count_on_this_rank(micro_batches: Sequence[Batch], ignore_index: int) -> Tensor:
+    """The fields of `_Counts`, as a tensor on the labels' device."""
     if not micro_batches:
         raise ValueError("each rank needs a micro-batch, so give this one a masked row")
-    rank, ranks = _rank_and_size(group)
     labels = [_labels(micro) for micro in micro_batches]
     valid = torch.stack([(one != ignore_index).sum() for one in labels])
-    # Each rank fills in its own row: its tokens, its micro-batches, and four counts for the checks
-    # below. They share one all-reduce, so that the checks cost no wait of their own.
-    table = valid.new_zeros(ranks, 6)
-    table[rank, 0].copy_(valid.sum())
-    table[rank, 1].fill_(len(micro_batches))
+    counts = valid.new_zeros(len(_Counts._fields))
+    counts[0].copy_(valid.sum())
+    counts[1].fill_(len(micro_batches))
     if labels[0].is_floating_point() and labels[0].ndim > 1:
-        table[rank, 2].copy_(torch.stack([_probabilities_in(one) for one in labels]).sum())
+        counts[2].copy_(torch.stack([_probabilities_in(one) for one in labels]).sum())
     if labels[0].dtype.is_signed and not labels[0].is_floating_point():
-        table[rank, 3:].copy_(_kinds_of_integer_in(labels, ignore_index))
-    tokens, counts, probabilities, *kinds = _sum_over(group, table).T.tolist()  # one wait
-    _check_no_other_ignored_label(*map(sum, kinds), ignore_index=ignore_index)
-    if 0 < sum(tokens) == sum(probabilities):
-        raise ValueError(
-            "the labels are probabilities, and each class would count as a token, so move them to "
-            'another field, and give "labels" one entry for each term of the loss'
-        )
-    return sum(tokens), max(counts)
-
-
-def _sum_the_loss(loss: Tensor, model: nn.Module, optimizer: _Optimizers, group: Any) -> Tensor:
-    """The loss over all ranks. After it comes a number from each rank, for `_not_averaged`."""
-    rank, ranks = _rank_and_size(group)
-    row = _local(loss).new_zeros(1 + ranks)
-    row[0] = _local(loss)
-    if ranks > 1:
-        for parameter in _outside_any_wrapper(model, _as_list(optimizer)):  # usually none
-            row[1 + rank] += _sum_of_squares([parameter]).to(row.device)
-    return _sum_over(group, row)
-
-
-def _not_averaged(model: nn.Module, optimizer: _Optimizers, squares: list[float]) -> str | None:
-    """Says what is wrong, if the gradients outside any wrapper have another size on each rank."""
-    if max(squares) - min(squares) > 1e-4 * max(squares):
-        names = _outside_any_wrapper(model, _as_list(optimizer)).values()
-        return (
-            f"nothing has averaged the gradient of {next(iter(names), 'a parameter')}, so the "
-            "ranks' weights would drift apart. Put all that trains under DDP, FSDP or ZeRO."
-        )
-    return None
-
-
-def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, str]:
-    """Each parameter with a plain gradient that no wrapper has, and its name."""
-    names = dict.fromkeys(_parameters_of(optimizers), "a parameter outside the model")
-    names |= {parameter: name for name, parameter in model.named_parameters()}
-    wrapped: set[Tensor] = set()
-    for module in model.modules():
-        if _is_ddp_with_unfrozen_parameters(module):  # we can't tell which, so we suspect them all
-            names |= dict.fromkeys(module.parameters(), "what was frozen when DDP wrapped it")
-        elif hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
-            # DDP and FSDP1 have `no_sync`. A divided list of experts has `ep_mesh`, and its
-            # gradients are meant to differ between the ranks.
-            wrapped.update(module.parameters())
-    return {
-        one: name for one, name in names.items() if type(one.grad) is Tensor and one not in wrapped
-    }
-
-
-def _is_ddp_with_unfrozen_parameters(module: Any) -> bool:
-    """DDP averages only the parameters that trained when it was made, and tells just how many."""
-    if not isinstance(module, nn.parallel.DistributedDataParallel):
-        return False
-    averaged = module._get_ddp_logging_data()["num_parameter_tensors"]  # no public name
-    return sum(one.requires_grad for one in module.parameters()) > averaged
-
-
-def _step_in_place(optimizer: Optimizer) -> None:
-    """After `p.data = new`, a DTensor has its old values. Only its storage shows the attempt."""
-    sharded = [one for one in _parameters_of([optimizer]) if isinstance(one, DTensor)]
-    before = [one.untyped_storage() for one in sharded]
-    optimizer.step()
-    if before != [one.untyped_storage() for one in sharded]:
-        raise ValueError(
-            f"{type(optimizer).__name__} assigns to a parameter's .data, which a sharded parameter "
-            "ignores. Write p.data.copy_(new) there, in place of p.data = new."
-        )
+        counts[3:].copy_(_kinds_of_integer_in(labels, ignore_index))
+    return counts
 
 
 def _probabilities_in(labels: Tensor) -> Tensor:
@@ -563,19 +566,107 @@ def _kinds_of_integer_in(labels: list[Tensor], ignore_index: int) -> Tensor:
     return torch.stack(kinds).sum(1)
 
 
-def _check_no_other_ignored_label(
-    usually_ignored: int, other_negatives: int, classes: int, *, ignore_index: int
-) -> None:
-    """No class is negative, so a -1 or -100 among classes must be a label that the loss ignores.
-
-    Not all integer labels are classes. We let them pass if they are only +1 and -1, as for a hinge
-    loss, or if they have other negative values, as a regression's targets may.
-    """
-    if usually_ignored > 0 and classes > 0 and other_negatives == 0:
+def _check_labels(by_rank: list[_Counts], ignore_index: int) -> None:
+    """Refuses labels that we would count otherwise than the loss does."""
+    total = _Counts(*(sum(column) for column in zip(*by_rank, strict=True)))
+    # No class is negative, so a -1 or -100 among classes must be a label that the loss ignores. But
+    # not all integer labels are classes. We let them pass if they are only +1 and -1, as for a
+    # hinge loss, or if they have other negative values, as a regression's targets may.
+    if total.usually_ignored > 0 and total.classes > 0 and total.other_negatives == 0:
         raise ValueError(
             f"a label of -1 or -100 would count as a token, since ignore_index is {ignore_index}. "
             "If your loss ignores that label, pass it as ignore_index. If not, use float labels."
         )
+    if 0 < total.tokens == total.probabilities:
+        raise ValueError(
+            "the labels are probabilities, and each class would count as a token, so move them to "
+            'another field, and give "labels" one entry for each term of the loss'
+        )
+
+
+def _check_gradients_were_averaged(
+    model: nn.Module, optimizers: list[Any], group: dist.ProcessGroup | None
+) -> None:
+    if fault := _find_gradient_not_averaged(model, optimizers, group):
+        raise ValueError(fault)
+
+
+@torch.no_grad()
+def _find_gradient_not_averaged(
+    model: nn.Module, optimizers: list[Any], group: dist.ProcessGroup | None
+) -> str | None:
+    """Says what is wrong, if the gradients outside any wrapper differ between the ranks.
+
+    Usually no parameter is outside a wrapper, and we send nothing. If one is, your own hook may
+    still have averaged its gradient. So we compare the ranks' norms, for which the host must wait.
+    """
+    rank, ranks = _rank_and_size(group)
+    names = _outside_any_wrapper(model, optimizers) if ranks > 1 else {}
+    if not names:
+        return None
+    with_gradients = [one for one in names if type(one.grad) is Tensor]
+    squares = next(iter(names)).new_zeros(ranks, dtype=torch.float32)  # each rank fills in its own
+    for parameter in with_gradients:
+        squares[rank] += _sum_of_squares([parameter]).to(squares.device)
+    by_rank = _sum_over(group, squares).tolist()
+    if max(by_rank) - min(by_rank) > 1e-4 * max(by_rank):
+        name = names[with_gradients[0]] if with_gradients else "a parameter"
+        return (
+            f"nothing has averaged the gradient of {name}, so the ranks' weights would drift "
+            "apart. Put all that trains under DDP, FSDP or ZeRO."
+        )
+    return None
+
+
+def _outside_any_wrapper(model: nn.Module, optimizers: list[Any]) -> dict[Any, str]:
+    """Each parameter that trains and that no wrapper has, and its name.
+
+    We don't look at the gradients here. Those may differ by rank, and all ranks must agree on this.
+    """
+    names = dict.fromkeys(_parameters_of(optimizers), "a parameter outside the model")
+    names |= {parameter: name for name, parameter in model.named_parameters()}
+    wrapped: set[Tensor] = {one for one in names if isinstance(one, DTensor)}  # FSDP2 and stage 3
+    wrapped.update(_parameters_of([one for one in optimizers if _is_a_zero_optimizer(one)]))
+    for module in model.modules():
+        if _is_ddp_with_unfrozen_parameters(module):  # we can't tell which, so we suspect them all
+            names |= dict.fromkeys(module.parameters(), "what was frozen when DDP wrapped it")
+        elif hasattr(module, "no_sync") or hasattr(module, "ep_mesh"):
+            # DDP and FSDP1 have `no_sync`. A divided list of experts has `ep_mesh`, and its
+            # gradients are meant to differ between the ranks.
+            wrapped.update(module.parameters())
+    return {one: name for one, name in names.items() if one.requires_grad and one not in wrapped}
+
+
+def _is_ddp_with_unfrozen_parameters(module: Any) -> bool:
+    """DDP averages only the parameters that trained when it was made, and tells just how many."""
+    if not isinstance(module, nn.parallel.DistributedDataParallel):
+        return False
+    averaged = module._get_ddp_logging_data()["num_parameter_tensors"]  # no public name
+    return sum(one.requires_grad for one in module.parameters()) > averaged
+
+
+@contextmanager
+def _check_update_is_in_place(optimizer: Optimizer) -> Iterator[None]:
+    """A DTensor ignores `p.data = new`: it keeps its old values, and raises nothing.
+
+    The assignment does replace its storage object, so we compare the storages before and after the
+    optimizer's step.
+    """
+    sharded = [one for one in _parameters_of([optimizer]) if isinstance(one, DTensor)]
+    before = [one.untyped_storage() for one in sharded]
+    yield
+    if before != [one.untyped_storage() for one in sharded]:
+        raise ValueError(
+            f"{type(optimizer).__name__} assigns to a parameter's .data, which a sharded parameter "
+            "ignores. Write p.data.copy_(new) there, in place of p.data = new."
+        )
+
+
+def _warn_of_a_skipped_update(is_finite: bool, loss_scale: LossScale | None) -> None:
+    """The loss may look normal, and hide a skip. But in fp16, a skip now and then is expected."""
+    could_be_the_scale = loss_scale is not None and loss_scale.value >= 1
+    if not is_finite and not could_be_the_scale:
+        warnings.warn("skipped an update, as the gradient has an inf or a NaN", stacklevel=3)
 
 
 def _check_same_batch(batch: Batch, group: dist.ProcessGroup | None) -> None:
@@ -626,8 +717,8 @@ def _check_max_norm(max_norm: float) -> None:
 
 
 def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> None:
-    is_zero = set(map(_is_zero, optimizers))
-    if len(is_zero) > 1:
+    zero_optimizers = [one for one in optimizers if _is_a_zero_optimizer(one)]
+    if 0 < len(zero_optimizers) < len(optimizers):
         raise ValueError(
             "a ZeroOptimizer averages only its own gradients, so use one for every optimizer, or "
             "else for none, and take DDP, FSDP2 or stage 3, as Muon needs"
@@ -640,7 +731,7 @@ def _check_optimizers(model: nn.Module, optimizers: list[Any], scale: float) -> 
             )
     in_model: set[Tensor] = set(model.parameters())
     in_optimizers = set(_parameters_of(optimizers))
-    if True in is_zero:
+    if zero_optimizers:
         if any(type(one.grad) is Tensor for one in in_optimizers):
             raise ValueError(
                 "the gradients are not reduced yet, so take the last backward out of no_sync"
@@ -694,8 +785,8 @@ def _outermost_fsdp1(module: nn.Module) -> list[Any]:
     return [found for child in module.children() for found in _outermost_fsdp1(child)]
 
 
-def _is_zero(optimizer: Any) -> bool:
-    return hasattr(optimizer, "no_sync")  # ZeRO stages 1 and 2, whose hooks are the optimizer's
+def _is_a_zero_optimizer(optimizer: Any) -> bool:
+    return hasattr(optimizer, "no_sync")  # as zero.py's ZeroOptimizer has, for stages 1 and 2
 
 
 def _as_list(optimizer: Any) -> list[Any]:
@@ -720,7 +811,9 @@ def _rank_and_size(group: dist.ProcessGroup | None) -> tuple[int, int]:
 
 
 def _sum_over(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
+    """An all-reduce, which also works with no process group."""
     _, ranks = _rank_and_size(group)
+    tensor = _local(tensor)
     if ranks > 1:
         if "cpu" not in dist.get_backend_config(group):  # NCCL and HCCL carry no CPU tensors
             tensor = tensor.to(torch.accelerator.current_accelerator(), non_blocking=True)

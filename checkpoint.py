@@ -1,25 +1,31 @@
-"""Checkpoints that load in any layout, and that survive a kill at any moment.
+"""Checkpoints that load on any number of ranks, and that survive a kill at any moment.
 
-A layout is the way that a model is spread over ranks. A checkpoint doesn't depend on it, because
-each tensor is stored under its name in the bare, unwrapped model. Each rank writes the shards that
-it holds, and an index says where each lies in the full tensor. On loading, a rank reads whichever
+This file assumes lessons 1, 6, 11, 13 and 14. As in lesson 14, each rank writes the shards that it
+holds, and an index says where each shard lies in the full tensor. To load, a rank reads whichever
 parts of those files overlap the shards that it holds now:
 
     rows of head.weight    0  1  2  3  4  5
     saved by 2 ranks      [file 0 ][file 1 ]
     loaded by 3 ranks     [ r0 ][ r1 ][ r2 ]       rank 1 reads a row from each file
 
-torch.distributed.checkpoint (DCP) does that reading and writing, over a shared file system, and no
-tensor is sent between ranks. `save` and `load` show how to use it. The rest of this file makes them
-safe: a kill leaves no half checkpoint, checksums find damage, loading runs no code from the files,
-and an error on one rank is raised on all.
+The package torch.distributed.checkpoint, or DCP, does that writing and reading for us. It learns
+from each DTensor which rows this rank has. Of a tensor that every rank has in full, as under
+DDP, it writes just one copy. All ranks must see the same folder, since DCP sends no tensor between
+them. A checkpoint is a folder such as this one:
 
-Every rank must call each function in `__all__`, except `list_checkpoints` and `read_manifest`.
+    step-00000010/
+        __0_0.distcp, __1_0.distcp    DCP's files, one from each rank
+        .metadata                     DCP's index
+        state.pt                      small things, such as the learning rate
+        manifest.json                 the step, and the size and checksum of each file above
+
+Every rank must call `save`, `load` and `find_latest`, because they have collectives in them. The
+same goes for the other functions, except `list_checkpoints` and `read_manifest`.
 
     import torch
     import checkpoint
 
-    model = torch.nn.Linear(4, 4)  # or under DDP, FSDP1, FSDP2, TP, ZeRO...
+    model = torch.nn.Linear(4, 4)  # or a model under DDP, FSDP or ZeRO
     optimizer = torch.optim.AdamW(model.parameters())
     checkpoint.save("run", 10, model, optimizer, keep=2, extra={"best": 1.5})
     if path := checkpoint.find_latest("run"):
@@ -54,7 +60,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public name
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_leaves  # nor has this
+from torch.utils._pytree import tree_leaves  # no public name
 
 __all__ = [
     "CheckpointError",
@@ -68,13 +74,11 @@ __all__ = [
     "save",
 ]
 
-FORMAT = 1
-MANIFEST = "manifest.json"  # the step, the settings, and a checksum of every other file
-STATE = "state.pt"  # all that DCP doesn't write
-_NAME = re.compile(r"step-(\d{8,})(\.replaced)?")
-_KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these depend on the machine: not saved
+FORMAT = 1  # the version of the folder's format
+MANIFEST = "manifest.json"
+STATE = "state.pt"
 T = TypeVar("T")
-_Optimizers = Optimizer | Sequence[Optimizer] | None  # several may share out a model's parameters
+_Optimizers = Optimizer | Sequence[Optimizer] | None  # one optimizer, a list of several, or none
 
 
 class CheckpointError(RuntimeError):
@@ -89,6 +93,19 @@ class Loaded:
 
 
 # Saving and loading
+#
+# Both work on this rank's "local state", which is a dict of three parts:
+#
+#     "model"           {"head.weight": a tensor, ...}
+#     "optimizer"       {"head.weight.exp_avg": a tensor, "head.weight.step": a tensor, ...}
+#     "param_groups"    the optimizer's settings, such as the learning rate
+#
+# Each tensor that is sharded is a DTensor. The keys are the names in the plain model, with nothing
+# that a wrapper has added: DDP's "module.head.weight" is "head.weight" here. That is why a
+# checkpoint that was saved under one wrapper loads under any other.
+#
+# torch's `get_model_state_dict` and `get_optimizer_state_dict` give us those names and DTensors,
+# for any wrapper. `_local_state` calls them, and `_set_local_state` calls their two opposites.
 
 
 def save(
@@ -102,48 +119,46 @@ def save(
     settings: Mapping[str, Any] | None = None,
     extra: Any = None,
 ) -> Path:
-    """Writes a folder such as `out_dir/step-00000003`, and keeps the newest `keep` good ones.
+    """Writes a checkpoint, such as `out_dir/step-00000003`, and returns its path.
 
-    With `sharded=False`, rank 0 gathers full tensors and writes them as one file. `settings` goes
-    into the manifest as JSON. `extra` may be any nest of plain values and tensors, and rank 0's is
-    the one that is stored, so it can't hold shards. `optimizer` may be a list. To save a second
-    model, such as an average of the weights, call `save` again with another `out_dir`.
+    keep        If given, we afterwards delete all but this many of the newest good checkpoints.
+    sharded     If False, we use no DCP. Rank 0 gathers the full tensors, and puts them in state.pt.
+    settings    The run's settings, such as its flags. They go into the manifest, as JSON.
+    extra       Anything else to keep, in plain values and tensors, such as a scheduler's state.
+                Only rank 0's `extra` is stored, so it can't hold shards.
 
-    Weights that aren't finite are refused if `out_dir` has checkpoints, and otherwise warned of.
+    If a weight has an inf or a NaN, and `out_dir` has checkpoints already, we refuse to save.
     """
-    if step < 0 or (keep is not None and keep < 1):
-        raise ValueError(f"step must be at least 0 and keep at least 1, not {step} and {keep}")
-    _check_not_url(out_dir)
-    final = Path(out_dir) / f"step-{step:08d}"
-    partial, context = hidden(final), f"cannot save {final}"
-    manifest = {"format": FORMAT, "torch": str(torch.__version__), "step": step, "sharded": sharded}
-    manifest["settings"] = dict(settings or {})
-    on_all(context, lambda: _check_unsharded(extra))
-    _check_finite(model, context, has_earlier=lambda: bool(list_checkpoints(out_dir)))
+    _check_can_save(out_dir, step, keep, model, settings, extra)
+    final = _path_of_checkpoint(out_dir, step)
+    context = f"cannot save {final}"  # any error's message begins with this
 
-    with _partial_folder(partial, manifest, context):
-        # 1. Each rank writes its own shards. We take the tensors out of `state` and give DCP only
-        # those, since it would pickle anything else.
+    # A job can be killed halfway through a save. So we write into a folder with a temporary name,
+    # for which `find_latest` doesn't look. It gets its real name only once it is complete. If we
+    # are killed before that, the next save removes what we have left.
+    with _temporary_folder(final, context) as folder, _plain_errors_from_dcp(context):
+        # 1. Each rank writes its own shards. We give DCP only tensors. It would pickle anything
+        # else, and to load a pickle can run any code that someone has put into the file.
         state = _local_state(model, optimizer)
         if sharded:
-            tensors = _pop_tensors(state, model)
-            with _dcp_errors(context):
-                dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial, sync_files=True))
+            tensors, for_rank_0 = _split_off_tensors(state, model)
+            # `sync_files` waits until the bytes are on the disk, and not just in a cache.
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=True))
+        else:
+            for_rank_0 = state
 
-        # 2. Rank 0 gathers and writes what is left in `state`: buffers and a few numbers such as
-        # the learning rate or, with sharded=False, everything.
-        rest = _gather(state) | {"extra": extra}
-        rest["schedule_steps"] = [_schedule_steps(one) for one in _as_list(optimizer)]
-        on_main(context, lambda: _write_state(partial / STATE, rest))
+        # 2. Rank 0 writes the rest to state.pt. That is a pickle too, but there we do the loading
+        # ourselves, with `weights_only=True`, which accepts only plain values and tensors.
+        _gather_and_write_state(folder, for_rank_0, optimizer, extra, context)
 
-        # 3. Add the manifest, which completes the checkpoint.
-        manifest["files"] = _list_files(partial, context)
-        on_main(context, lambda: _write_manifest(partial, manifest))
+        # 3. Rank 0 writes the manifest. With its checksums, `load` can tell if a file is damaged.
+        _write_manifest(folder, step, sharded, settings, context)
 
-    # 4. Give the folder its real name.
-    on_main(f"{context}, but its files are in {partial}", lambda: _publish(partial, final))
+    # 4. Give the folder its real name. A rename happens either completely or not at all.
+    _rename_on_rank_0(folder, final, context)
+    # 5. Only now, when the new checkpoint is safe, may older ones go.
     if keep:
-        _prune(final, keep)
+        _delete_older_checkpoints(final, keep)
     return final
 
 
@@ -157,60 +172,117 @@ def load(
 ) -> Loaded:
     """Restores the weights, and the optimizer's state and settings, however they were sharded.
 
-    With no optimizer, it takes the weights alone. Names and shapes must match exactly. So must
-    those saved `settings` that `require` names. All that is checked before anything changes.
+    Shard the model and build its optimizer first, and then load. Without `optimizer`, we load only
+    the weights. If the checkpoint is damaged or doesn't fit, we raise before any weight changes.
 
-    A learning-rate scheduler's state is yours to save, in `extra`, and to load. If you forget, the
-    schedule would start again, so the next optimizer step raises. `new_schedule` allows that start.
+    require         Settings that must equal those that `save` was given, such as {"layers": 4}.
+    new_schedule    We don't restore a learning-rate scheduler: keep its state in `extra`, and load
+                    it yourself. If you forgot that, the schedule would silently start again. So we
+                    add a check to the optimizer's next step, which raises an error in that case.
+                    Pass True if you do want the schedule to start again.
     """
     path = Path(path)
-    manifest = _verify(path)
-    _check_settings(path, manifest, require or {})
-    context = f"cannot load {path}"
-    if torch.__version__ < manifest["torch"].partition("+")[0]:  # this compares as versions
-        context += f", which the newer torch {manifest['torch']} wrote (try that version)"
-    saved: dict[str, Any] = {}
-    on_all(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
-    if not _as_list(optimizer):
-        saved["optimizer"] = {}
+    manifest = _verify_checksums(path)
+    _check_settings(path, manifest, require)
+    context = _context_for_loading(path, manifest)
+    # `saved` has all that state.pt holds, and the name and shape of each tensor in DCP's files.
+    saved = _read_all_but_the_shards(path, manifest, optimizer, context)
 
-    with _unfrozen(model, saved["optimizer"]):
-        # 1. Make a state dict that is sharded as this job needs it. It tells DCP what to read.
-        state = _local_state(model, optimizer, to_load_into=True)
-        _check_fit(saved, state, context)
-        rank, _ = _rank_and_size()
-        state["param_groups"] = on_all(context, lambda: _restored_groups(saved, state))[rank]
+    # torch's functions pass over a frozen parameter, even one that has saved state. So such a
+    # parameter is unfrozen for the length of this block.
+    with _including_frozen_parameters(model, saved), _plain_errors_from_dcp(context):
+        # 1. `dcp.load` returns no tensors. It fills in tensors that we give it, and learns from
+        # them which rows this rank needs. So we first make a local state, sharded as this job is.
+        # A new Adam has no moments until its first step, so this call also makes those.
+        state = _local_state_to_load_into(model, optimizer, saved, context)
 
-        # 2. Fill it in. Each rank reads those parts of the files that overlap its own shards.
-        for_dcp = {part: _fill_from(saved[part], state[part]) for part in ("model", "optimizer")}
+        # 2. Each rank reads those parts of the files that overlap its own shards. `tensors` has the
+        # very same tensor objects as `state`, so to fill them is to fill `state`.
         if manifest["sharded"]:
-            with _dcp_errors(context):
-                dcp.load(for_dcp, storage_reader=_SafeReader(path))
+            tensors = _tensors_that_dcp_saved(state, saved)
+            dcp.load(tensors, storage_reader=_ReaderThatRunsNoCode(path))
 
-        # 3. Hand it to the model and the optimizer.
+        # 3. Fill in the rest of `state` from state.pt.
+        _copy_the_rest(saved, into=state)
+
+        # 4. Hand `state` to the model and the optimizer.
         _set_local_state(model, optimizer, state)
+
     if not new_schedule:
-        for one, steps in zip(_as_list(optimizer), saved.get("schedule_steps", []), strict=False):
-            _check_schedule_at_next_step(one, steps, path)
+        _check_schedules_at_next_step(optimizer, saved, path)
     return Loaded(manifest["step"], manifest["settings"], saved["extra"])
 
 
 def find_latest(out_dir: str | Path, report: Callable[[str], Any] = warnings.warn) -> Path | None:
-    """The newest undamaged checkpoint. It is None if there are none, and an error if all are bad.
+    """The newest checkpoint that is not damaged, or None if `out_dir` has no checkpoint.
 
-    On rank 0, `report` is called with a message for each damaged one that is passed over.
+    If all its checkpoints are damaged, we raise an error. To return None would have the caller
+    start its training from the beginning, with nobody noticing the loss.
     """
-    found = on_main(f"cannot read {out_dir}", lambda: list_checkpoints(out_dir))
-    for path in found:
+    # Only rank 0 lists the folder, so that all ranks are sure to go through the same checkpoints.
+    context = f"cannot read {out_dir}"
+    newest_first = run_on_rank_0_and_broadcast(context, lambda: list_checkpoints(out_dir))
+    for path in newest_first:
         try:
-            _verify(path)
+            _verify_checksums(path)
             return path
         except _Damaged as error:
             if _is_main():
                 report(f"passing over {path.name}: {error}")
-    if found:
+    if newest_first:
         raise CheckpointError(f"every checkpoint in {out_dir} is damaged; restore or move them")
     return None
+
+
+# Failing together
+#
+# Say that rank 0 writes state.pt, and the disk is full. If rank 0 alone raised an error, the other
+# ranks would go on to their next collective, and wait there for rank 0. So an error on one rank
+# must be raised on all. DCP sees to that for its own files. For our files, the helpers of `save`
+# and `load` do their reading and writing through the two functions below.
+#
+# Both functions are collectives. So every rank must call them, even the second one, in which only
+# rank 0 has any work.
+
+
+def run_and_all_gather(context: str, action: Callable[[], T]) -> list[T]:
+    """Runs `action` on each rank, and returns all ranks' results. If any fails, all ranks raise."""
+    outcome: Any
+    try:
+        outcome = action()
+    except Exception as error:
+        outcome = _as_checkpoint_error(error, context)  # we don't raise it yet, but send it
+    _, size = _rank_and_size()
+    outcomes = [outcome] * size
+    if size > 1:
+        dist.all_gather_object(outcomes, outcome)  # an all-gather of any Python objects
+    for outcome in outcomes:
+        if isinstance(outcome, CheckpointError):
+            raise outcome
+    return outcomes
+
+
+def run_on_rank_0_and_broadcast(context: str, action: Callable[[], T]) -> T:
+    """Runs `action` on rank 0 alone. Every rank waits, and gets rank 0's result or its error."""
+
+    def do_nothing() -> None:
+        pass
+
+    results: list[Any] = run_and_all_gather(context, action if _is_main() else do_nothing)
+    return results[0]
+
+
+# You can stop here. Next come three more functions to call, then the steps of `save` and `load` in
+# detail, and last what makes them safe.
+
+
+# Listing, exporting and gathering
+
+_NAME = re.compile(r"step-(\d{8,})(\.replaced)?")
+
+
+def _path_of_checkpoint(out_dir: str | Path, step: int) -> Path:
+    return Path(out_dir) / f"step-{step:08d}"
 
 
 def list_checkpoints(out_dir: str | Path) -> list[Path]:
@@ -240,13 +312,13 @@ def export(
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            _write(hidden(path), lambda file: torch.save(weights, file))
-            hidden(path).replace(path)
+            _write(temporary_path(path), lambda file: torch.save(weights, file))
+            temporary_path(path).replace(path)
             _sync_folder(path.parent)
         finally:
-            hidden(path).unlink(missing_ok=True)
+            temporary_path(path).unlink(missing_ok=True)
 
-    on_main(f"cannot export {path}", write)
+    run_on_rank_0_and_broadcast(f"cannot export {path}", write)
 
 
 def gather_state(model: nn.Module, optimizer: _Optimizers = None) -> dict[str, Any]:
@@ -258,20 +330,20 @@ def gather_state(model: nn.Module, optimizer: _Optimizers = None) -> dict[str, A
     return _gather(_local_state(model, optimizer))
 
 
-# This rank's state, under the bare model's names
+# This rank's state, under the plain model's names
 
 
-def _local_state(
-    model: nn.Module, optimizer: _Optimizers, to_load_into: bool = False
+def _local_state(model: nn.Module, optimizer: _Optimizers) -> dict[str, Any]:
+    return _collect_state(model, optimizer, _existing_optimizer_state)
+
+
+def _collect_state(
+    model: nn.Module, optimizer: _Optimizers, get_optimizer_state: Callable[..., Any]
 ) -> dict[str, Any]:
-    """This rank's shards, from torch's helpers, which know the names and shards of each wrapper.
-
-    With `to_load_into`, each parameter that trains has optimizer state, even before any step.
-    """
     _reshard(model)
     _check_parameters(model, _as_list(optimizer))
     with _quiet():
-        by_optimizer = [_optimizer_state(model, one, to_load_into) for one in _as_list(optimizer)]
+        by_optimizer = [get_optimizer_state(model, one) for one in _as_list(optimizer)]
         weights = dsd.get_model_state_dict(model)
     flat, groups = {}, []  # `flat` has keys like "head.weight.exp_avg"
     for named in by_optimizer:
@@ -299,16 +371,20 @@ def _reshard(model: nn.Module) -> None:
             reshard()
 
 
-def _optimizer_state(model: nn.Module, optimizer: Optimizer, to_load_into: bool) -> Any:
-    if to_load_into:
-        optimizer.zero_grad()  # torch makes no new state while there are gradients
-        parameters = _parameters_of(optimizer)
-        has_state = [bool(optimizer.state.get(one)) for one in parameters if one.requires_grad]
-        if not all(on_all("cannot load", lambda: all(has_state))):
-            return _new_optimizer_state(model, optimizer)
-    elif not optimizer.state:  # we want just its groups
+def _existing_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    if not optimizer.state:  # it has taken no step, so we want just its groups
         return _new_optimizer_state(model, optimizer) | {"state": {}}
     return dsd.get_optimizer_state_dict(model, optimizer)
+
+
+def _complete_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """State for every parameter that trains, even for one that has had no step."""
+    optimizer.zero_grad()  # torch makes no new state while there are gradients
+    training = [one for one in _parameters_of(optimizer) if one.requires_grad]
+    is_complete = all(optimizer.state.get(one) for one in training)
+    if all(run_and_all_gather("cannot load", lambda: is_complete)):
+        return dsd.get_optimizer_state_dict(model, optimizer)
+    return _new_optimizer_state(model, optimizer)
 
 
 def _new_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -344,25 +420,70 @@ def _set_local_state(model: nn.Module, optimizer: _Optimizers, state: dict[str, 
         dsd.set_model_state_dict(model, state["model"])
 
 
-def _pop_tensors(state: dict[str, Any], model: nn.Module) -> dict[str, dict[str, Tensor]]:
-    """Takes out the tensors that DCP is to write.
+# Saving, in detail
 
-    Of a plain tensor, DCP writes one rank's copy, and any rank's. But buffers such as BatchNorm's
-    statistics differ between ranks, and should all be rank 0's. So we leave those in `state`.
+
+def _split_off_tensors(state: dict[str, Any], model: nn.Module) -> tuple[dict, dict]:
+    """Returns the tensors that DCP is to write, and a local state that has all the rest.
+
+    Of a tensor that is not sharded, DCP writes one copy, and may take it from any rank. But buffers
+    such as BatchNorm's statistics differ between ranks, and should all be rank 0's. So those count
+    among the rest.
     """
     weights: set[str] = set()
     for name, _ in model.named_parameters(remove_duplicate=False):
-        weights |= dsd._get_fqns(model, name)  # its name in the bare model
-    tensors: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}}
-    for part in tensors:
-        for key, value in list(state[part].items()):
+        weights |= dsd._get_fqns(model, name)  # its name in the plain model
+    tensors: dict[str, Any] = {"model": {}, "optimizer": {}}
+    rest: dict[str, Any] = {"model": {}, "optimizer": {}, "param_groups": state["param_groups"]}
+    for part in ("model", "optimizer"):
+        for key, value in state[part].items():
             is_buffer = part == "model" and key not in weights
             if isinstance(value, DTensor) or (isinstance(value, Tensor) and not is_buffer):
-                tensors[part][key] = state[part].pop(key)
-    return tensors
+                tensors[part][key] = value
+            else:
+                rest[part][key] = value
+    return tensors, rest
 
 
-# Loading: from what was saved to this rank's shards
+def _gather_and_write_state(
+    folder: Path, state: dict[str, Any], optimizer: _Optimizers, extra: Any, context: str
+) -> None:
+    gathered = _gather(state) | {"extra": extra}
+    gathered["schedule_steps"] = [_schedule_steps(one) for one in _as_list(optimizer)]
+    run_on_rank_0_and_broadcast(context, lambda: _write_state(folder / STATE, gathered))
+
+
+def _write_manifest(
+    folder: Path, step: int, sharded: bool, settings: Mapping[str, Any] | None, context: str
+) -> None:
+    manifest = {"format": FORMAT, "torch": str(torch.__version__), "step": step, "sharded": sharded}
+    manifest["settings"] = dict(settings or {})
+    manifest["files"] = _list_files(folder, context)
+
+    def write() -> None:
+        _write(folder / MANIFEST, lambda file: file.write(_sealed(manifest)))
+
+    run_on_rank_0_and_broadcast(context, write)
+
+
+# Loading, in detail
+
+
+def _context_for_loading(path: Path, manifest: dict[str, Any]) -> str:
+    context = f"cannot load {path}"
+    if torch.__version__ < manifest["torch"].partition("+")[0]:  # this compares as versions
+        context += f", which the newer torch {manifest['torch']} wrote (try that version)"
+    return context
+
+
+def _read_all_but_the_shards(
+    path: Path, manifest: dict[str, Any], optimizer: _Optimizers, context: str
+) -> dict[str, Any]:
+    saved: dict[str, Any] = {}  # we don't return this from the lambda, which would send it
+    run_and_all_gather(context, lambda: saved.update(_read_state(path, manifest["sharded"])))
+    if not _as_list(optimizer):
+        saved["optimizer"] = {}
+    return saved
 
 
 def _read_state(path: Path, sharded: bool) -> dict[str, Any]:
@@ -372,26 +493,45 @@ def _read_state(path: Path, sharded: bool) -> dict[str, Any]:
     except pickle.UnpicklingError:
         raise ValueError(f"{STATE} holds objects that could run code") from None
     if sharded:
-        entries: Any = _SafeReader(path).read_metadata().state_dict_metadata
+        entries: Any = _ReaderThatRunsNoCode(path).read_metadata().state_dict_metadata
         for key, entry in entries.items():
             part, _, name = key.partition(".")
             saved[part][name] = torch.empty(entry.size, device="meta")
     return saved
 
 
-def _fill_from(saved: dict[str, Any], targets: dict[str, Any]) -> dict[str, Tensor]:
-    """Fills `targets` with what state.pt holds. Returns the targets that DCP has yet to fill."""
-    for_dcp = {}
-    for key, target in list(targets.items()):
-        if key not in saved:  # state for a parameter that had none when it was saved
-            del targets[key]
-        elif not isinstance(saved[key], Tensor):
-            targets[key] = saved[key]
-        elif saved[key].is_meta:
-            for_dcp[key] = target
-        else:
-            _copy_own_shard(target, saved[key])
-    return for_dcp
+def _local_state_to_load_into(
+    model: nn.Module, optimizer: _Optimizers, saved: dict[str, Any], context: str
+) -> dict[str, Any]:
+    """A local state with the keys that were saved, and with the saved settings in its groups."""
+    state = _collect_state(model, optimizer, _complete_optimizer_state)
+    _check_fit(saved, state, context)
+    # A parameter that had had no gradient when it was saved has no saved state, and must get none.
+    optimizer_state = {k: v for k, v in state["optimizer"].items() if k in saved["optimizer"]}
+    rank, _ = _rank_and_size()
+    groups = run_and_all_gather(context, lambda: _restored_groups(saved, state))[rank]
+    return {"model": state["model"], "optimizer": optimizer_state, "param_groups": groups}
+
+
+def _tensors_that_dcp_saved(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    return {
+        part: {key: one for key, one in state[part].items() if _is_in_dcps_files(saved[part][key])}
+        for part in ("model", "optimizer")
+    }
+
+
+def _is_in_dcps_files(saved_value: Any) -> bool:
+    return isinstance(saved_value, Tensor) and saved_value.is_meta  # as `_read_state` marks them
+
+
+def _copy_the_rest(saved: dict[str, Any], into: dict[str, Any]) -> None:
+    for part in ("model", "optimizer"):
+        for key, target in into[part].items():
+            value = saved[part][key]
+            if not isinstance(value, Tensor):
+                into[part][key] = value
+            elif not _is_in_dcps_files(value):
+                _copy_own_shard(target, value)
 
 
 def _copy_own_shard(target: Tensor, full: Tensor) -> None:
@@ -424,10 +564,10 @@ def _restored_groups(saved: dict[str, Any], state: dict[str, Any]) -> list[dict[
 
 
 @contextmanager
-def _unfrozen(model: nn.Module, saved_state: dict[str, Any]) -> Iterator[None]:
+def _including_frozen_parameters(model: nn.Module, saved: dict[str, Any]) -> Iterator[None]:
     """torch's helpers pass over frozen parameters, but one that used to train has saved state."""
     _reshard(model)
-    with_state = {key.rpartition(".")[0] for key in saved_state}
+    with_state = {key.rpartition(".")[0] for key in saved["optimizer"]}
     frozen = []
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad and dsd._get_fqns(model, name) & with_state:  # bare names
@@ -455,7 +595,7 @@ def _gather(state: dict[str, Any]) -> dict[str, Any]:
     # Usually every rank has every key. But if a list of experts is divided among the ranks, each
     # has only its own experts' keys. So an entry's owner is the first rank that has it.
     owners: dict[tuple[str, str], int] = {}
-    for owner, keys in enumerate(on_all("cannot gather", lambda: list(entries))):
+    for owner, keys in enumerate(run_and_all_gather("cannot gather", lambda: list(entries))):
         for key in keys:
             owners.setdefault(key, owner)
 
@@ -478,6 +618,9 @@ def _gather(state: dict[str, Any]) -> dict[str, Any]:
         elif rank == owner:
             dist.send_object_list([kept.pop((part, name))], dst=0)
     return gathered
+
+
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")  # these depend on the machine: not saved
 
 
 def _hyperparameters(param_groups: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -505,39 +648,41 @@ def _full_tensor(shard: Any) -> Tensor:
 
 # From here on, all is about safety.
 #
-# Surviving a kill: write under a hidden name, sync to the disk, and rename
+# Surviving a kill: write under a temporary name, sync to the disk, and rename
 
 
 @contextmanager
-def _partial_folder(partial: Path, manifest: dict[str, Any], context: str) -> Iterator[None]:
-    """Makes the hidden folder that a save writes into, and removes it if the save fails."""
+def _temporary_folder(final: Path, context: str) -> Iterator[Path]:
+    """Makes the folder that a save writes into, and removes it again if the save fails."""
+    folder = temporary_path(final)
 
     def begin() -> None:
-        json.dumps(manifest)  # if the settings aren't JSON, fail now, before the long part
-        for leftover in partial.parent.glob(".step-*.partial"):  # from saves that were killed
+        for leftover in folder.parent.glob(".step-*.partial"):  # from saves that were killed
             if _NAME.fullmatch(leftover.stem.removeprefix(".")):
                 shutil.rmtree(leftover)
-        partial.mkdir(parents=True)
+        folder.mkdir(parents=True)
 
-    on_main(context, begin)
+    run_on_rank_0_and_broadcast(context, begin)
     try:
-        yield
+        yield folder
     except CheckpointError:
-        shutil.rmtree(partial, ignore_errors=True)  # on each rank, in case they don't share it
+        shutil.rmtree(folder, ignore_errors=True)  # on each rank, in case they don't share it
         raise
 
 
-def hidden(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     """The name that `path` has while it is being written or removed."""
     return path.with_name(f".{path.name}.partial")
 
 
 def _list_files(partial: Path, context: str) -> dict[str, dict[str, Any]]:
     """Every file that any rank has written, with its checksum. Rank 0 must see them all."""
-    by_rank = on_all(context, lambda: [file.name for file in partial.glob("*")])
+    by_rank = run_and_all_gather(context, lambda: [file.name for file in partial.glob("*")])
     names = sorted({name for of_one_rank in by_rank for name in of_one_rank})
     files = _checksums(partial, names, context)
-    seen = on_main(context, lambda: [name for name in names if (partial / name).is_file()])
+    seen = run_on_rank_0_and_broadcast(
+        context, lambda: [name for name in names if (partial / name).is_file()]
+    )
     for name in names:
         if name not in files or name not in seen:
             raise CheckpointError(
@@ -546,8 +691,9 @@ def _list_files(partial: Path, context: str) -> dict[str, dict[str, Any]]:
     return files
 
 
-def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    _write(folder / MANIFEST, lambda file: file.write(_sealed(manifest)))
+def _rename_on_rank_0(partial: Path, final: Path, context: str) -> None:
+    context += f", but its files are in {partial}"
+    run_on_rank_0_and_broadcast(context, lambda: _publish(partial, final))
 
 
 def _publish(partial: Path, final: Path) -> None:
@@ -584,7 +730,7 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _prune(newest: Path, keep: int) -> None:
+def _delete_older_checkpoints(newest: Path, keep: int) -> None:
     """Deletes what is older than the last `keep` undamaged ones. Later steps are left alone."""
 
     def list_older() -> list[Path]:
@@ -592,21 +738,21 @@ def _prune(newest: Path, keep: int) -> None:
         return [path for path in found[found.index(newest) + 1 :] if _is_ours(path)]
 
     context = f"saved {newest} but cannot prune"
-    older, kept = on_main(context, list_older), 1
+    older, kept = run_on_rank_0_and_broadcast(context, list_older), 1
     if len(older) < keep:
         return
     for path in older:
         if kept < keep:
             with suppress(_Damaged):
-                _verify(path)
+                _verify_checksums(path)
                 kept += 1
         else:
-            on_main(context, functools.partial(_remove, path))
+            run_on_rank_0_and_broadcast(context, functools.partial(_remove, path))
 
 
 def _remove(path: Path) -> None:
     if _is_ours(path):
-        shutil.rmtree(path.rename(hidden(path)))  # hidden first, so it is never seen half gone
+        shutil.rmtree(path.rename(temporary_path(path)))  # so it is never seen half gone
 
 
 def _is_ours(path: Path) -> bool:
@@ -625,9 +771,9 @@ class _Damaged(CheckpointError):
     """The one kind of error after which `find_latest` tries an older checkpoint."""
 
 
-def _verify(path: Path) -> dict[str, Any]:
+def _verify_checksums(path: Path) -> dict[str, Any]:
     """Checks every file against the manifest, and returns the manifest."""
-    manifest = on_main(f"cannot read {path}", lambda: read_manifest(path))
+    manifest = run_on_rank_0_and_broadcast(f"cannot read {path}", lambda: read_manifest(path))
     found = _checksums(path, list(manifest["files"]), f"cannot read {path}")
     for name, expected in manifest["files"].items():
         if name not in found:
@@ -653,7 +799,9 @@ def _checksums(folder: Path, names: list[str], context: str) -> dict[str, dict[s
     rank, size = _rank_and_size()
     mine = names[rank::size]
     found: dict[str, dict[str, Any]] = {}
-    for share in on_all(context, lambda: {n: describe(n) for n in mine if (folder / n).is_file()}):
+    for share in run_and_all_gather(
+        context, lambda: {n: describe(n) for n in mine if (folder / n).is_file()}
+    ):
         found |= share
     return dict(sorted(found.items()))
 
@@ -685,6 +833,24 @@ def read_manifest(path: Path) -> dict[str, Any]:
     raise _Damaged(f"{path / MANIFEST} is damaged")
 
 
+def _check_can_save(
+    out_dir: str | Path,
+    step: int,
+    keep: int | None,
+    model: nn.Module,
+    settings: Mapping[str, Any] | None,
+    extra: Any,
+) -> None:
+    """All that can be refused before the long part of a save begins."""
+    if step < 0 or (keep is not None and keep < 1):
+        raise ValueError(f"step must be at least 0 and keep at least 1, not {step} and {keep}")
+    _check_not_url(out_dir)
+    context = f"cannot save {_path_of_checkpoint(out_dir, step)}"
+    run_and_all_gather(context, lambda: _check_unsharded(extra))
+    run_on_rank_0_and_broadcast(context, lambda: json.dumps(dict(settings or {})))
+    _check_finite(model, context, has_earlier=lambda: bool(list_checkpoints(out_dir)))
+
+
 def _check_unsharded(extra: Any) -> None:
     """Only rank 0's `extra` is stored, so every rank would get back rank 0's shard."""
     for item in tree_leaves(extra):
@@ -697,7 +863,7 @@ def _check_unsharded(extra: Any) -> None:
 
 
 def _check_finite(model: nn.Module, context: str, has_earlier: Callable[[], bool]) -> None:
-    """Weights that have blown up must not take the place of earlier ones."""
+    """Weights that have blown up must not replace earlier ones. If there are none, we only warn."""
 
     def blown_up() -> list[str]:
         names = []
@@ -708,10 +874,10 @@ def _check_finite(model: nn.Module, context: str, has_earlier: Callable[[], bool
         return names
 
     _reshard(model)
-    names = [name for of_one_rank in on_all(context, blown_up) for name in of_one_rank]
+    names = [name for of_one_rank in run_and_all_gather(context, blown_up) for name in of_one_rank]
     if not names:
         return
-    is_over_earlier: bool = on_main(context, has_earlier)
+    is_over_earlier: bool = run_on_rank_0_and_broadcast(context, has_earlier)
     if is_over_earlier:
         raise CheckpointError(f"{context}: {names[0]} is not finite, so the earlier weights stay")
     if _is_main():
@@ -732,8 +898,10 @@ def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
         unclaimed.difference_update(_parameters_of(optimizer))
 
 
-def _check_settings(path: Path, manifest: dict[str, Any], require: Mapping[str, Any]) -> None:
-    for field, value in require.items():
+def _check_settings(
+    path: Path, manifest: dict[str, Any], require: Mapping[str, Any] | None
+) -> None:
+    for field, value in (require or {}).items():
         had = manifest["settings"].get(field, value)
         if had != value:
             raise CheckpointError(f"{path} has {field} {had}, not {value}, so use the same {field}")
@@ -747,6 +915,13 @@ def _schedule_steps(optimizer: Optimizer) -> int | None:
     schedulers = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
     ours = [one for one in schedulers if getattr(one, "optimizer", None) is optimizer]
     return max((getattr(one, "last_epoch", 0) for one in ours), default=None)
+
+
+def _check_schedules_at_next_step(
+    optimizer: _Optimizers, saved: dict[str, Any], path: Path
+) -> None:
+    for one, steps in zip(_as_list(optimizer), saved.get("schedule_steps", []), strict=False):
+        _check_schedule_at_next_step(one, steps, path)
 
 
 def _check_schedule_at_next_step(optimizer: Optimizer, saved_steps: int | None, path: Path) -> None:
@@ -780,7 +955,7 @@ def _check_fit(saved: dict[str, Any], state: dict[str, Any], context: str) -> No
         # With a list of experts divided over the ranks, each rank has only some of the names.
         mine = {key: shape(value) for key, value in state[part].items()}
         ours: dict[str, list[int]] = {}
-        for of_one_rank in on_all(context, mine.copy):
+        for of_one_rank in run_and_all_gather(context, mine.copy):
             ours |= of_one_rank
         missing = sorted(ours.keys() - saved[part].keys())
         if missing and part == "model":  # optimizer state may be missing, if there was no gradient
@@ -810,7 +985,7 @@ def check_writable(folder: str | Path) -> None:
                 cause = f"a folder can't be renamed there ({error.strerror})"
                 raise ValueError(f"{cause}, so use another file system") from None
 
-    on_all(f"cannot write to {folder}", probe)
+    run_and_all_gather(f"cannot write to {folder}", probe)
 
 
 def _check_not_url(path: str | Path) -> None:
@@ -828,7 +1003,7 @@ def _write_state(path: Path, state: dict[str, Any]) -> None:
         raise ValueError(f"{unsafe[0]} could not be loaded safely, so use plain values and tensors")
 
 
-class _SafeReader(dcp.FileSystemReader):
+class _ReaderThatRunsNoCode(dcp.FileSystemReader):
     """DCP's own reader unpickles `.metadata` with no limits, which can run any code."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
@@ -861,35 +1036,13 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f".metadata names {module}.{name}, which could run code")
 
 
-# Failing together: a rank that raised alone would leave the others waiting in a collective
+# Errors in plain words
 
 
-def on_all(context: str, action: Callable[[], T]) -> list[T]:
-    """Runs `action` on each rank and returns all the results, in rank order.
-
-    If it fails on any rank, all ranks raise. `context` begins the message, as in "cannot save x".
-    """
-    outcome: Any
-    try:
-        outcome = action()
-    except CheckpointError as error:
-        outcome = error
-    except Exception as error:
-        outcome = CheckpointError(f"{context}: {_cause(error)}")
-    _, size = _rank_and_size()
-    outcomes = [outcome] * size
-    if size > 1:
-        dist.all_gather_object(outcomes, outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, CheckpointError):
-            raise outcome
-    return outcomes
-
-
-def on_main(context: str, action: Callable[[], T]) -> T:
-    """Runs `action` on rank 0. Every rank gets its result, or its error."""
-    results: list[Any] = on_all(context, action if _is_main() else lambda: None)
-    return results[0]
+def _as_checkpoint_error(error: Exception, context: str) -> CheckpointError:
+    if isinstance(error, CheckpointError):
+        return error
+    return CheckpointError(f"{context}: {_cause(error)}")
 
 
 def _cause(error: BaseException) -> str:
@@ -902,7 +1055,7 @@ def _cause(error: BaseException) -> str:
 
 
 @contextmanager
-def _dcp_errors(context: str) -> Iterator[None]:
+def _plain_errors_from_dcp(context: str) -> Iterator[None]:
     try:
         with _quiet():
             yield

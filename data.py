@@ -1,8 +1,12 @@
 """Text or token files, turned into batches that are the same on any number of ranks.
 
-The tokens are cut into windows, and each epoch takes every window once, in a new order. There is no
-sampler to save: the seed gives the order, and the number of sequences seen gives the place in it.
-So every rank makes the same global batch, and a run needs only that number to resume.
+This file assumes no lesson. All the data is one long row of tokens, which we cut into sequences. An
+epoch takes every sequence once, in a new random order, and a batch is the next few of them.
+
+That order depends only on the seed and the epoch. So there is no sampler whose state a checkpoint
+must save: the number of sequences seen so far tells us where to go on. It also means that every
+rank can make the same "global batch", which is all ranks' sequences for one step. Each rank then
+keeps its own rows of it, as accumulate.py's `split_batch` does.
 
 Some tokens are held out from training, to validate on. They are a folder's validation files, such
 as val.bin, or else the last 5% of the data.
@@ -35,8 +39,10 @@ import torch
 
 __all__ = ["Corpus", "DataError", "load_corpus"]
 
-MAX_TEXT_BYTES = 2**30  # every rank holds the text in memory, whereas token files are mapped
-MAX_SCANNED_TOKENS = 2**28  # checked at the start; the rest are checked as batches draw them
+MAX_TEXT_BYTES = 2**30  # every rank holds all the text in memory. Token files stay on the disk.
+# At the start, we check that this many tokens are in the vocabulary. To check them all could take
+# hours, so any others are checked only when a batch has them.
+MAX_SCANNED_TOKENS = 2**28
 VALIDATION_SHARE = 0.05  # held out from the end, if there are no validation files
 TOKEN_SUFFIXES = (".npy", ".bin")
 
@@ -62,7 +68,7 @@ class Corpus:
     seq_len: int
     vocab_size: int
     is_text: bool  # the tokens are the bytes of UTF-8 text
-    fingerprint: str  # changes when the training files' tokens do, whatever the files are called
+    fingerprint: str  # a checksum of the tokens, by which a resumed run can tell if they changed
     files: int = 1  # how many training files were read
     validation_fingerprint: str | None = None  # None if there are no validation files
     sources: Sources = Sources()
@@ -82,10 +88,16 @@ class Corpus:
     ) -> dict[str, torch.Tensor]:
         """The global batch that follows the first `seen` sequences.
 
-        It has [size, seq_len] inputs, and as labels each input's next token.
+        It has [size, seq_len] inputs, and as labels each input's next token. So a sequence needs
+        a window of seq_len + 1 tokens, and two neighbouring windows share one. With seq_len 3:
+
+            tokens      a b c d e f g
+            window 0    a b c d            inputs a b c, labels b c d
+            window 1          d e f g      inputs d e f, labels e f g
         """
         tokens = self.validation if validation else self.train
-        count, windows = (len(tokens) - 1) // self.seq_len, []
+        count = (len(tokens) - 1) // self.seq_len  # the windows in an epoch
+        windows = []
         for position in range(seen, seen + size):
             epoch, index = divmod(position, count)
             start = self.seq_len * _shuffled(index, count, key=f"{seed} {epoch}")
@@ -96,10 +108,17 @@ class Corpus:
 
 
 def _shuffled(index: int, count: int, key: str) -> int:
-    """Item `index` of a random permutation of range(count), which is never stored.
+    """Item `index` of a random permutation of range(count), which `key` chooses.
 
-    This is a Feistel network. Think of the numbers as the cells of a square. Each round slides
-    every row by a random amount and then transposes, so no two cells ever land in one place.
+    A large corpus has billions of windows, and a list of them would take gigabytes on every rank.
+    So we compute just the one item, with a Feistel network. Think of the numbers as the cells of a
+    square. In each round, we slide every row along by a random amount, wrapping round at its end,
+    and then transpose the square. Neither move ever puts two cells in one place.
+
+    The square has a few more cells than `count`, so a number may land on a spare cell. We then
+    shuffle it again, until it lands on a real one. It must in the end, because repeating a
+    permutation leads back to where it began. And no other number can get that same result, because
+    every cell is reached from exactly one cell.
     """
     side = math.isqrt(count) + 1
     row, column = divmod(index, side)
@@ -107,7 +126,9 @@ def _shuffled(index: int, count: int, key: str) -> int:
         slide = int.from_bytes(blake2b(f"{key} {number} {row}".encode()).digest())
         row, column = (column + slide) % side, row
     index = row * side + column
-    return index if index < count else _shuffled(index, count, key)  # the square has spare cells
+    if index >= count:  # a spare cell
+        return _shuffled(index, count, key)
+    return index
 
 
 def load_corpus(
@@ -155,7 +176,8 @@ def load_corpus(
     else:
         _check_length(name, tokens, 2 * window, seq_len)  # one to train on, one to validate on
         split = len(tokens) - max(window, int(len(tokens) * VALIDATION_SHARE))
-        split -= (split - 1) % seq_len  # so that the last window ends there
+        # n windows take n x seq_len + 1 tokens. We round the training part down to such a length.
+        split -= (split - 1) % seq_len
         tokens, held_out, val_fingerprint = tokens[:split], tokens[split:], None
     return Corpus(
         name,

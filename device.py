@@ -1,11 +1,15 @@
-"""The device, the process group, and getting a model onto them.
+"""What every job does first: pick a device, connect the ranks, and initialize the model's weights.
 
-A job is N copies of one script, called ranks. torchrun tells each its number, `pick_device` gives
-it a device, and `process_group` connects it to the others. The later sections stand alone:
+This file assumes lessons 1, 2, 8, 11 and 15. A job is N copies of one script, called ranks.
+torchrun starts them, and tells each one who it is, in environment variables:
 
-- `patch_premul_sum` supplies a reduction that FSDP2 can need, and that gloo and older HCCL lack.
-- `deferred` initializes a model that is too large to build on any one device.
-- `to_device`, `timer` and `memory_report` do small chores on any kind of device.
+                   machine A           machine B
+    RANK           0    1    2    3    4    5    6    7     its number in the whole job
+    LOCAL_RANK     0    1    2    3    0    1    2    3     its number on its own machine
+    WORLD_SIZE     8 on every rank
+
+`pick_device` gives a rank its GPU, and `process_group` connects it to the other ranks. `deferred`
+then gives each rank its shards of a model that is too large to build on any one device.
 
     import torch
     from torch.distributed.fsdp import fully_shard
@@ -69,27 +73,31 @@ __all__ = [
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-# Device and process group
+# The device and the process group
 
 
 def pick_device(kind: str | None = None) -> torch.device:
-    """This rank's device: of the kind given ("cpu", "cuda", "npu"), or else the best there is.
+    """This rank's device. `kind` is "cpu", "cuda" or "npu". By default, we take the best there is.
 
-    Each rank needs an accelerator of its own, and takes number LOCAL_RANK of those that it sees. If
-    a job on one machine has too few, and no kind is given, it runs on the CPU and says so.
+    "cuda" is a GPU, and "npu" is Huawei's Ascend. torch calls both of them accelerators. Each rank
+    needs an accelerator of its own, and so takes number LOCAL_RANK of those on its machine.
     """
-    # Without check_available, a CUDA build of torch answers "cuda" even if there is no GPU. "npu"
-    # is Huawei's Ascend, which the package torch_npu registers by itself.
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    best = accelerator.type if accelerator and accelerator.type in ("cuda", "npu") else "cpu"
-    if (kind or best) == "cpu":
+    best = _best_kind_of_device()
+    _check_is_available(kind, best)
+    if kind == "cpu" or best == "cpu":
         return torch.device("cpu")
-    if kind not in (None, best):
-        raise ValueError(f"no {kind} device is available, so use {best}")
-    index = int(os.environ.get("LOCAL_RANK", 0))  # this rank's number on its own machine
-    if _must_use_the_cpu(best, index, is_allowed=kind is None):
+
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    # Someone may try 4 ranks on a laptop with one GPU. Unless they asked for the GPU, we then put
+    # all the ranks on the CPU, since a collective needs all its ranks on the same kind of device.
+    # They are not connected yet, so they compare what they see through a server that torchrun runs.
+    if kind is None and _agree_that_devices_are_too_few(index):
+        if index == 0:
+            print(f"{_describe_shortage(best, index)}, so they run on the CPU", file=sys.stderr)
         return torch.device("cpu")
-    torch.accelerator.set_device_index(index)
+
+    _check_device_exists(best, index)
+    torch.accelerator.set_device_index(index)  # or a plain "cuda" would mean GPU 0 on every rank
     return torch.device(best, index)
 
 
@@ -103,36 +111,43 @@ def process_group(
 ) -> Iterator[None]:
     """Connects this rank to the others, for the length of a `with` block.
 
-    torchrun describes the job in RANK and WORLD_SIZE. Without those, the job has one rank, and it
-    is an error if srun or mpirun has started several. The backend, which carries the collectives,
-    defaults to the device's own: NCCL for CUDA, HCCL for Ascend, gloo for the CPU. A collective
-    fails after `timeout` seconds. If a process group exists already, it is used and left running.
+    backend        The library that carries the collectives. By default it is the device's own: gloo
+                   for the CPU, NCCL for a GPU, and HCCL for Ascend.
+    init_method    Where the ranks meet, as a URL. By default, the address that torchrun gives.
+    timeout        A collective that has waited this many seconds raises an error.
+
+    A script that is run without torchrun becomes a job of one rank.
     """
-    if dist.is_initialized():
+    if dist.is_initialized():  # the caller has connected the ranks, and so will disconnect them
         yield
         return
-    _check_launcher()
     backend = backend or dist.get_default_backend_for_device(device)
-    _check_connection(backend, init_method)
+    _check_can_connect(backend, init_method)
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    store = _open_store(init_method, me, size, timeout)  # where the ranks find one another
-    limit = timedelta(seconds=timeout)
-    device_id = _device_to_bind(device, backend)
+
+    # At first, no rank knows where the others are. They all know only the address of the store,
+    # which is a small server for keys and values. In `init_process_group`, each rank writes its own
+    # address to the store, reads the other ranks' addresses, and connects to them.
+    store = _open_store(init_method, me, size, timeout)
     dist.init_process_group(
-        backend, store=store, rank=me, world_size=size, timeout=limit, device_id=device_id
+        backend,
+        store=store,
+        rank=me,
+        world_size=size,
+        timeout=timedelta(seconds=timeout),
+        device_id=_device_id_for(device, backend),  # newer versions of NCCL must be told our GPU
     )
 
-    # No `finally`: the other ranks may be waiting in a collective, and a shutdown would wait for
-    # them. A rank that fails must just exit, and torchrun then ends the rest.
     yield
-    barrier()
+
+    # If the caller's block raised an error, we never get here, and that is on purpose. The other
+    # ranks may be waiting in some collective, and would never come to the barrier. The failed rank
+    # must simply exit. torchrun sees that, and ends the other ranks.
+    barrier()  # waits for all ranks, so that none disconnects while another still needs it
     dist.destroy_process_group()
-    # gloo's threads may still need Python, to release the last collective's tensors. If Python has
-    # begun to exit by then, the process aborts. So we give them a moment.
+    # gloo has background threads, which may still be freeing the last collective's tensors. If
+    # Python exits meanwhile, the process crashes. So we give those threads a moment.
     time.sleep(0.2)
-
-
-# Small collectives, which also work with no process group
 
 
 def rank() -> int:
@@ -145,6 +160,114 @@ def world_size() -> int:
 
 def is_main() -> bool:
     return rank() == 0
+
+
+# Deferred initialization
+#
+# A model that needs sharding fits on no rank, so we can't build it first and shard it afterwards.
+# torch's meta device solves half of that problem. A meta tensor has a shape but no memory, so a
+# model of any size can be built and sharded there. But a meta tensor has no values either, and so
+# all that the model's `__init__` did to its weights is lost.
+#
+# So we record what `__init__` does. We can't do that on meta tensors, because some initializers see
+# a meta tensor and skip their work. So we run `__init__` on fake tensors of our own, which have no
+# memory either, but claim to be ordinary CPU tensors. Each time that `__init__` calls an operator,
+# we add a line to a list, which we call the tape:
+#
+#     what __init__ does                        the tape
+#     self.a = nn.Parameter(torch.randn(8))     line 0:  a = randn(8), with the seed s
+#     self.b = nn.Parameter(torch.randn(8))     line 1:  b = randn(8), with the seed s + 1
+#     self.a.data *= 0.1                        line 2:  a.mul_(0.1)
+#
+# After sharding, each rank materializes the weights, which means to give them memory and values. It
+# takes one weight at a time. For `a`, it replays lines 0 and 2 on a real, full tensor. It keeps its
+# own shard of the result, and frees the rest. So it never holds the whole model.
+#
+# Each random line has a seed of its own. That lets us replay any weight's lines alone: line 1 draws
+# the same `b`, whether or not line 0 has been replayed before it.
+#
+# Why does a rank draw the full weight, and not just its shard? If all ranks drew their shards from
+# the same seed, all the shards would be equal. If each rank had its own seed, the weights would
+# depend on the number of ranks. Drawing the full weight avoids both faults, and sends nothing.
+
+
+def deferred(
+    build: Callable[[], _Model],
+    device: torch.device,
+    *,
+    seed: int = 0,
+    weights: Mapping[str, Tensor] | None = None,
+    strict: bool = True,
+    report: Callable[[str], Any] = warnings.warn,
+    offload: bool = False,
+) -> tuple[_Model, Callable[..., None]]:
+    """Returns the model of `build()` on the meta device, and a function that materializes it.
+
+        model, materialize = deferred(lambda: GPT(config), device)
+        fully_shard(model)
+        materialize(model)
+
+    Each parameter and buffer is initialized in the way that `build` would have done it. We record
+    only what happens inside `build`. So if your model needs a call of `model.init_weights()`, put
+    that inside `build` too. It is an error for `build` to load a file, or to use a GPU.
+
+    seed       The random values depend on this, and never on how the model is sharded.
+    weights    A state dict of full tensors, to start from trained values. We then take each value
+               from there, and not from the tape. We read one tensor at a time, so pass
+               `torch.load(path, mmap=True)`, which leaves them on the disk until they are read.
+    strict     If False, `weights` needn't have exactly the model's keys. A key that it lacks is
+               replayed from the tape, and a key that the model lacks is ignored.
+    report     Rank 0 calls this with a message that lists any such keys.
+    offload    Puts the parameters in the CPU's memory, for an FSDP that keeps its shards there.
+    """
+    # 1. Record.
+    with _recording(seed) as tape:
+        model = build()
+
+    # 2. FSDP can shard meta tensors, but not our fake ones. So put meta tensors into the model. For
+    # each tensor, `sources` remembers where its values will come from: the tape, or `weights`.
+    sources = _move_to_meta(model, tape)
+    _check_keys(model, weights, strict, report)
+
+    # 3. Replay. The caller does this after sharding the model.
+    @torch.no_grad()
+    def materialize(root: nn.Module, recurse: bool = True) -> None:
+        """Fills the tensors of `root` and, with `recurse`, those of all the modules inside it."""
+        modules = root.modules() if recurse else [root]
+        for module in modules:
+            for name, tensor in _own_parameters_and_buffers(module).items():
+                if not tensor.is_meta:  # two modules may share a weight, which we fill only once
+                    continue
+                _check_unchanged_since_build(sources, module, name)
+                is_offloaded = offload and isinstance(tensor, nn.Parameter)
+                target = torch.device("cpu") if is_offloaded else device
+                _fill(tensor, sources[module, name].full_tensor(tape, weights), target)
+
+    return model, materialize
+
+
+def _fill(tensor: Tensor, full: Tensor, device: torch.device) -> None:
+    """Gives a meta tensor memory on `device`, and this rank's part of the values in `full`."""
+    new = torch.empty_like(tensor, device=device)
+    if isinstance(new, DTensor):  # it is sharded, so it has memory for this rank's shard alone
+        # Where does our shard lie in the full tensor? For each dim, we get its size and its start.
+        mesh, placements = new.device_mesh, new.placements
+        sizes, starts = compute_local_shape_and_global_offset(new.shape, mesh, placements)
+        shard = tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+        new.to_local().copy_(full[shard])
+    else:
+        new.copy_(full)
+    # The model, and FSDP too, already refer to the Python object `tensor`. So we don't replace that
+    # object. We swap its contents with those of `new`, and all who refer to it see the new values.
+    torch.utils.swap_tensors(tensor, _as_parameter_if_old_is(tensor, new))
+
+
+# You can stop here. The next three sections each stand alone: small collectives; the PREMUL_SUM
+# patch, for gloo and older HCCL; and batches, time and memory. After those come the machinery and
+# the guards, and with them how the tape records and replays.
+
+
+# Small collectives, which also work with no process group
 
 
 def barrier() -> None:
@@ -186,7 +309,7 @@ def broadcast(value: Any, source: int = 0) -> Any:
     return box[0]
 
 
-# PREMUL_SUM for backends that lack it
+# PREMUL_SUM for backends that lack it (lesson 22)
 #
 # PREMUL_SUM is a reduction that multiplies each rank's tensor by a factor, and then sums. If two
 # ranks hold 2 and 6 and the factor is 0.25, both get 0.5 + 1.5 = 2. FSDP2 asks for it after
@@ -257,111 +380,6 @@ def _scale_then_sum(collective: Callable[..., Any], argument: str) -> Callable[.
         return collective(*call.args, **call.kwargs)
 
     return patched
-
-
-# Deferred initialization
-#
-# A model that needs sharding fits on no rank, so we can't build it first and shard it afterwards.
-# torch's meta device solves half of that problem. A meta tensor has a shape but no memory, so a
-# model of any size can be built and sharded there. But a meta tensor has no values either, and so
-# all that the model's `__init__` did to its weights is lost.
-#
-# So we record what `__init__` does. We run it on fake tensors, which also have no memory, and note
-# each operator on a list, called the tape:
-#
-#     __init__                                  the tape
-#     self.a = nn.Parameter(torch.randn(8))     0   a = randn(8), from seed s
-#     self.b = nn.Parameter(torch.randn(8))     1   b = randn(8), from seed s + 1
-#     self.a.data *= 0.1                        2   a.mul_(0.1), which needs line 0
-#
-# After sharding, each rank materializes the weights: it gives them memory and values, one weight at
-# a time. For `a`, it replays lines 0 and 2 on a real, full tensor, keeps its own shard of the
-# result, and frees the rest. Each random line has a seed of its own, so line 1 draws the same `b`
-# whether or not line 0 was replayed before it.
-#
-# Why not draw only the shard? With one seed, all ranks would draw the same numbers for their
-# different rows. With a seed for each rank, the weights would depend on the number of ranks. So
-# every rank draws every full tensor. Nothing is sent, and more ranks make the start no faster.
-
-
-def deferred(
-    build: Callable[[], _Model],
-    device: torch.device,
-    *,
-    seed: int = 0,
-    weights: Mapping[str, Tensor] | None = None,
-    strict: bool = True,
-    report: Callable[[str], Any] = warnings.warn,
-    offload: bool = False,
-) -> tuple[_Model, Callable[..., None]]:
-    """Returns the model of `build()` on the meta device, and a function that materializes it.
-
-        model, materialize = deferred(lambda: GPT(config), device)
-        fully_shard(model)
-        materialize(model)
-
-    Each parameter and buffer gets the values that `build` would have given it. The random ones
-    depend on `seed`, and never on how the model is sharded. Only `build` is recorded, so whatever
-    sets values belongs inside it: a call of `model.init_weights()`, say, or adding LoRA's layers.
-
-    `materialize(module, recurse=True)` fills the tensors in place, so tied weights stay tied. It
-    puts them on `device`, except that `offload` keeps the parameters on the CPU.
-
-    To start from trained values, give `weights`: a state dict of full tensors, which may be
-    memory-mapped or lazy. Then only the buffers that state dicts leave out are replayed. With
-    `strict=False`, so is whatever else `weights` lacks, and a key that the model lacks is ignored.
-    Rank 0 calls `report` with the names of both kinds. A wrong shape is always an error.
-
-    It is an error for `build` to load a file, to use a GPU, or to make a lazy module. So is a later
-    use of a tensor that `build` made, unless that tensor is a parameter or a buffer.
-    """
-    # 1. Record.
-    tape = _Tape(seed)
-    with _seeded(tape.seeds[0]), _explaining_errors(tape), torch.device("cpu"), tape:
-        model = build()
-
-    # 2. Put meta tensors in place of the fake ones, as torch's wrappers know how to shard those.
-    starts = _move_to_meta(model, tape)
-    if weights is not None:
-        _check_keys(model, weights, strict, report)
-
-    # 3. Replay, once the caller has sharded the model.
-    @torch.no_grad()
-    def materialize(root: nn.Module, recurse: bool = True) -> None:
-        modules = root.modules() if recurse else [root]
-        for module in modules:
-            for attribute, tensor in _own_tensors(module).items():
-                if tensor.is_meta:  # a tied weight may have been filled under its other name
-                    _check_unchanged(starts, module, attribute)
-                    is_offloaded = offload and isinstance(tensor, nn.Parameter)
-                    target = torch.device("cpu") if is_offloaded else device
-                    _fill(tensor, full_tensor(starts[module, attribute]), target)
-
-    def full_tensor(start: _Start) -> Tensor:
-        for key in start.keys:
-            if weights is not None and key in weights:
-                return _read_weight(weights, key, start)
-        return tape.values_of(start.recorded, start.name)
-
-    return model, materialize
-
-
-def _fill(tensor: Tensor, full: Tensor, device: torch.device) -> None:
-    """Gives a meta tensor memory on `device`, and this rank's part of the values in `full`."""
-    new = torch.empty_like(tensor, device=device)
-    if isinstance(new, DTensor):  # it is sharded, so it has memory for this rank's shard alone
-        mesh, placements = new.device_mesh, new.placements
-        sizes, offsets = compute_local_shape_and_global_offset(new.shape, mesh, placements)
-        shard = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
-        new.to_local().copy_(full[shard])
-    else:
-        new.copy_(full)
-    # Swapping keeps the Python object, so all that refers to `tensor` now has the new values.
-    torch.utils.swap_tensors(tensor, _in_the_role_of(tensor, new))
-
-
-# You can stop here, if you only want to use `deferred`. How the tape records and replays is at the
-# end of the file.
 
 
 # Batches, time and memory
@@ -466,24 +484,43 @@ def memory_report(device: torch.device) -> Memory:
 # Machinery and guards for the start of a job
 
 
-def _must_use_the_cpu(kind: str, index: int, is_allowed: bool) -> bool:
-    """Whether the ranks outnumber the devices. If they do and can't use the CPU, this raises."""
-    count = torch.accelerator.device_count()
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
-    shortage = f"{ranks_here} ranks need a {kind} device each, and this machine has {count}"
+def _best_kind_of_device() -> str:
+    # Without check_available, a CUDA build of torch answers "cuda" even if there is no GPU. The
+    # package torch_npu registers "npu" by itself.
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator and accelerator.type in ("cuda", "npu") else "cpu"
+
+
+def _check_is_available(kind: str | None, best: str) -> None:
+    if kind not in (None, "cpu", best):
+        raise ValueError(f"no {kind} device is available, so use {best}")
+
+
+def _check_device_exists(kind: str, index: int) -> None:
+    if index >= torch.accelerator.device_count():
+        shortage = _describe_shortage(kind, index)
+        raise ValueError(f"{shortage}, so start fewer ranks or use --device cpu")
+
+
+def _describe_shortage(kind: str, index: int) -> str:
+    ranks_here, count = _ranks_on_this_machine(index), torch.accelerator.device_count()
+    return f"{ranks_here} ranks need a {kind} device each, and this machine has {count}"
+
+
+def _ranks_on_this_machine(index: int) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+
+
+def _agree_that_devices_are_too_few(index: int) -> bool:
     # With several machines, some might have enough, and the ranks would disagree about the device.
     is_one_machine = os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE")
-    seems_short = ranks_here > count and is_one_machine and is_allowed
-    if seems_short and not _each_rank_sees_a_device(index < count):
-        if index == 0:
-            print(f"{shortage}, so they run on the CPU", file=sys.stderr)
-        return True
-    if index >= count:
-        raise ValueError(f"{shortage}, so start fewer ranks or use --device cpu")
-    return False
+    count = torch.accelerator.device_count()
+    if not is_one_machine or _ranks_on_this_machine(index) <= count:
+        return False
+    return not _ask_if_each_rank_sees_a_device(index < count)
 
 
-def _each_rank_sees_a_device(this_one_does: bool) -> bool:
+def _ask_if_each_rank_sees_a_device(this_one_does: bool) -> bool:
     """A launcher may show each rank only its own device, and give them all LOCAL_RANK=0.
 
     To rank 0, that looks just like a machine with one device. So it has to ask the others.
@@ -520,7 +557,7 @@ def _check_launcher() -> None:
             )
 
 
-def _device_to_bind(device: torch.device, backend: str) -> torch.device | None:
+def _device_id_for(device: torch.device, backend: str) -> torch.device | None:
     """The GPU to name to NCCL, or None if we should name none.
 
     From torch 2.15, NCCL ignores the GPU that this process has chosen. Unless we name one, it takes
@@ -532,7 +569,8 @@ def _device_to_bind(device: torch.device, backend: str) -> torch.device | None:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def _check_connection(backend: str, init_method: str | None) -> None:
+def _check_can_connect(backend: str, init_method: str | None) -> None:
+    _check_launcher()
     if ":" not in backend and not dist.is_backend_available(backend):
         raise ValueError(f"this build of torch has no backend {backend}, so leave the choice to it")
     file = (init_method or "").removeprefix("file://").partition("?")[0]
@@ -588,6 +626,13 @@ def _fresh_namespace(store: dist.Store, me: int, size: int, timeout: float) -> d
 # The tape follows storages and not tensors. A storage is the memory behind a tensor, and all views
 # of the tensor share it. So a write to `weight[0]` or `weight.data` counts as a write to `weight`.
 # Meta tensors have storages too, which have a size but no bytes.
+
+
+@contextmanager
+def _recording(seed: int) -> Iterator["_Tape"]:
+    tape = _Tape(seed)
+    with _seeded(tape.seeds[0]), _explaining_errors(tape), torch.device("cpu"), tape:
+        yield tape
 
 
 class _NoValues(ValueError):
@@ -882,7 +927,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 @dataclass
-class _Start:
+class _Source:
     """Where one parameter or buffer can get its first values."""
 
     name: str
@@ -890,34 +935,40 @@ class _Start:
     recorded: Tensor  # the tape's meta tensor, or else a real buffer from outside `build`
     placeholder: Tensor  # a view of the meta tensor that went into the model
 
+    def full_tensor(self, tape: _Tape, weights: Mapping[str, Tensor] | None) -> Tensor:
+        for key in self.keys:
+            if weights is not None and key in weights:
+                return _read_weight(weights, key, self)
+        return tape.values_of(self.recorded, self.name)
 
-_Starts = dict[tuple[nn.Module, str], _Start]  # by module and attribute, which sharding keeps
+
+_Sources = dict[tuple[nn.Module, str], _Source]  # by module and attribute, which sharding keeps
 
 
-def _move_to_meta(model: nn.Module, tape: _Tape) -> _Starts:
+def _move_to_meta(model: nn.Module, tape: _Tape) -> _Sources:
     """Replaces each parameter and buffer by a meta tensor. Tied weights get the same one."""
     keys = _keys_by_tensor(model)
-    starts: _Starts = {}
-    replacements: dict[Tensor, tuple[Tensor, _Start]] = {}
+    sources: _Sources = {}
+    replacements: dict[Tensor, tuple[Tensor, _Source]] = {}
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
-        for attribute, tensor in _own_tensors(module).items():
+        for attribute, tensor in _own_parameters_and_buffers(module).items():
             if tensor not in replacements:
                 recorded = tape.meta_of(tensor) if isinstance(tensor, _Fake) else tensor.detach()
                 meta = torch.empty_like(recorded, device="meta")
-                start = _Start(prefix + attribute, keys[tensor], recorded, meta.detach())
-                replacements[tensor] = _in_the_role_of(tensor, meta), start
-            replacement, starts[module, attribute] = replacements[tensor]
+                source = _Source(prefix + attribute, keys[tensor], recorded, meta.detach())
+                replacements[tensor] = _as_parameter_if_old_is(tensor, meta), source
+            replacement, sources[module, attribute] = replacements[tensor]
             setattr(module, attribute, replacement)
         for attribute, value in vars(module).items():  # any that are still fake will raise if used
             for leaf in tree_leaves(value):
                 if isinstance(leaf, _Fake):
                     leaf.kept_as = prefix + attribute
-    _check_parameters({tensor: start for tensor, (_, start) in replacements.items()})
-    return starts
+    _check_parameters({tensor: source for tensor, (_, source) in replacements.items()})
+    return sources
 
 
-def _in_the_role_of(old: Tensor, new: Tensor) -> Tensor:
+def _as_parameter_if_old_is(old: Tensor, new: Tensor) -> Tensor:
     """Makes `new` a parameter if `old` is one, with any marks such as `_no_weight_decay`."""
     if isinstance(old, nn.Parameter):
         new = nn.Parameter(new, old.requires_grad)
@@ -925,7 +976,7 @@ def _in_the_role_of(old: Tensor, new: Tensor) -> Tensor:
     return new
 
 
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+def _own_parameters_and_buffers(module: nn.Module) -> dict[str, Tensor]:
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
     return dict([*buffers, *parameters])
@@ -939,11 +990,11 @@ def _keys_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
     return keys
 
 
-def _read_weight(weights: Mapping[str, Tensor], key: str, start: _Start) -> Tensor:
-    full, shape = weights[key], start.recorded.shape
+def _read_weight(weights: Mapping[str, Tensor], key: str, source: _Source) -> Tensor:
+    full, shape = weights[key], source.recorded.shape
     if full.shape != shape:
         raise ValueError(f"{key} is {list(full.shape)} in the weights, not {list(shape)}")
-    for other in start.keys:
+    for other in source.keys:
         if other != key and other in weights and not torch.equal(full, weights[other]):
             raise ValueError(f"the model ties {key} and {other}; the weights do not")
     return full
@@ -990,20 +1041,20 @@ def _explaining_errors(tape: _Tape) -> Iterator[None]:
         raise ValueError(tape.refusal)
 
 
-def _check_parameters(starts: dict[Tensor, _Start]) -> None:
+def _check_parameters(sources: dict[Tensor, _Source]) -> None:
     """A parameter must be fake, and lose nothing when a new tensor takes its place."""
     sharing = defaultdict(list)
-    for tensor, start in starts.items():
+    for tensor, source in sources.items():
         if not isinstance(tensor, nn.Parameter):
             continue
-        if not start.recorded.is_meta:
+        if not source.recorded.is_meta:
             raise ValueError(
-                f"{start.name} has memory already, as it would after `from_pretrained`, "
+                f"{source.name} has memory already, as it would after `from_pretrained`, "
                 "so build it without its values, and pass those in `weights`"
             )
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-            raise ValueError(f"{start.name} has a gradient hook, so add that after `materialize`")
-        sharing[start.recorded.untyped_storage()].append(start)
+            raise ValueError(f"{source.name} has a gradient hook, so add that after `materialize`")
+        sharing[source.recorded.untyped_storage()].append(source)
     for storage, users in sharing.items():
         if len(users) > 1 and sum(one.recorded.nbytes for one in users) > storage.nbytes():
             raise ValueError(
@@ -1013,8 +1064,13 @@ def _check_parameters(starts: dict[Tensor, _Start]) -> None:
 
 
 def _check_keys(
-    model: nn.Module, weights: Mapping[str, Tensor], strict: bool, report: Callable[[str], Any]
+    model: nn.Module,
+    weights: Mapping[str, Tensor] | None,
+    strict: bool,
+    report: Callable[[str], Any],
 ) -> None:
+    if weights is None:
+        return
     extra = sorted(set(weights) - set(model.state_dict()))
     missing = []
     for keys in _keys_by_tensor(model).values():
@@ -1030,14 +1086,14 @@ def _check_keys(
         report(f"initializing what the weights lack: {', '.join(missing)}")
 
 
-def _check_unchanged(starts: _Starts, module: nn.Module, attribute: str) -> None:
+def _check_unchanged_since_build(sources: _Sources, module: nn.Module, attribute: str) -> None:
     """What happens to the model between `deferred` and `materialize` is not on the tape."""
-    start, tensor = starts.get((module, attribute)), getattr(module, attribute)
-    name = start.name if start else f"the {attribute} of a {type(module).__name__}"
-    if start is None or tensor.shape != start.placeholder.shape:
+    source, tensor = sources.get((module, attribute)), getattr(module, attribute)
+    name = source.name if source else f"the {attribute} of a {type(module).__name__}"
+    if source is None or tensor.shape != source.placeholder.shape:
         raise ValueError(f"{name} was made after `build` had returned, so make it in `build`")
     # A tensor's version counts the writes to it. Sharding makes a new tensor, so we ask both.
-    if tensor._version > 0 or start.placeholder._version > 0:
+    if tensor._version > 0 or source.placeholder._version > 0:
         raise ValueError(f"{name} was written to while it had no memory, so do that in `build`")
 
 

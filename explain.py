@@ -254,9 +254,11 @@ def trace(config: flags.Config, where: torch.device) -> list[Report]:
 
         def announced(x: Tensor) -> Any:
             note("forward", block=index)
-            y, *routing = forward(x)
+            output = forward(x)
+            y, *routing = [output] if isinstance(output, Tensor) else output
             y.register_hook(lambda _: note("backward", block=index))
-            return y.clone(), *routing  # FSDP hooks the clone, so its hook runs before ours
+            y = y.clone()  # FSDP hooks the clone, so its hook runs before ours
+            return (y, *routing) if routing else y
 
         block.forward = announced
 
@@ -392,9 +394,10 @@ def norms_as_on_a_gpu() -> AbstractContextManager:
 def count_passes(model: nn.Module, progress: tqdm) -> None:
     """Moves the progress bar on at each block's forward, and again at its backward."""
 
-    def after_forward(_block: nn.Module, _inputs: Any, outputs: tuple[Tensor, ...]) -> None:
+    def after_forward(_block: nn.Module, _inputs: Any, output: Any) -> None:
         progress.update()
-        outputs[0].register_hook(before_backward)  # it runs when this output has its gradient
+        x = output if isinstance(output, Tensor) else output[0]  # experts add their routing
+        x.register_hook(before_backward)  # it runs when this output has its gradient
 
     def before_backward(_gradient: Tensor) -> None:
         progress.update()
@@ -403,11 +406,19 @@ def count_passes(model: nn.Module, progress: tqdm) -> None:
         block.register_forward_hook(after_forward)
 
 
+def job_with_no_memory(config: flags.Config) -> train.Job:
+    """train.py's job, with a model that is sharded but stays on the meta device."""
+    flags.check_layout(config, device.world_size(), "cpu")
+    with torch.device("meta"):
+        model = Transformer(config.shape)
+    return train.job_from_meta_model(config, torch.device("cpu"), model, materialize=lambda _: None)
+
+
 def step_on_fake_tensors(config: flags.Config, progress: tqdm) -> Report:
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # no public names
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
-    job = train.build_job(config, torch.device("cpu"), dry_run=True)
+    job = job_with_no_memory(config)
     count_passes(job.model, progress)
     rounds, size = config.micro_batches(device.world_size())
     sync = train.sync_mode(config)

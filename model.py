@@ -1,18 +1,24 @@
-"""A small Llama-style transformer, dense or mixture-of-experts.
+"""A small transformer in the style of Llama, which predicts each next token of a sequence.
 
-This is plain single-process code: it holds every weight and sends nothing. The other files
-spread it over ranks from the outside, and it helps them in two ways. Attention works with however
-many heads it is given, and the experts always run, even on no tokens.
+This file assumes no lesson, only that you know PyTorch, and what attention is. It is plain code for
+one process: the model holds every weight and sends nothing. The project's other files take this
+model as it is, and spread it over several processes.
+
+    tokens -> embedding -> block -> block -> ... -> norm -> head -> logits
+
+The model is "dense" by default, which means that all tokens go through the same layers. It can also
+be a mixture of experts, in which different tokens go through different MLPs. The second half of
+this file has that variant, and you don't need it for the first half.
 
     import torch
     from model import ModelConfig, Transformer
 
-    model = Transformer(ModelConfig(dim=64, layers=2, experts=4))
-    logits, routing = model(torch.randint(256, (2, 16)))
-    loss = logits.square().mean() + 0.01 * routing.imbalance.mean()
-    loss.backward()
+    model = Transformer(ModelConfig(dim=64, layers=2))
+    logits, _ = model(torch.randint(256, (2, 16)))
+    logits.square().mean().backward()
 
-Shapes in comments: B sequences, T tokens in each, D = dim, E experts, K = top_k.
+In the comments, shapes are written with B for the sequences in a batch, T for the tokens in a
+sequence, and D for `dim`.
 """
 
 import math
@@ -24,48 +30,197 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["Block", "ModelConfig", "Routing", "Transformer"]
+__all__ = ["Block", "MoEBlock", "ModelConfig", "Routing", "Transformer"]
 
-INIT_STD = 0.02
-ROPE_THETA = 10_000.0  # the slowest pair in `Rotary` turns by about 1 / this for each token
+INIT_STD = 0.02  # every matrix starts as random numbers with this standard deviation
+ROPE_THETA = 10_000.0  # see `Rotary`
 
 
 @dataclass
 class ModelConfig:
-    vocab_size: int = 256
-    dim: int = 128
-    layers: int = 4
-    heads: int = 4
-    kv_heads: int = 0  # 0: half of `heads` if that leaves an even number, else all of them
-    hidden: int = 0  # width of the MLP or of one expert; 0: about 8/3 x dim, over K for experts
-    seq_len: int = 64
-    experts: int = 0  # 0: dense
-    top_k: int = 2
-    tie_embeddings: bool = False
+    vocab_size: int = 256  # how many different tokens there are
+    dim: int = 128  # the length of each token's vector
+    layers: int = 4  # the number of blocks
+    heads: int = 4  # attention's query heads
+    kv_heads: int = 0  # attention's key and value heads. 0 chooses a number: usually heads / 2.
+    hidden: int = 0  # the width inside the MLP. 0 chooses Llama's: about 8/3 x dim.
+    seq_len: int = 64  # the most tokens that a sequence may have
+    experts: int = 0  # 0 makes the model dense
+    top_k: int = 2  # how many of the experts each token goes through
+    tie_embeddings: bool = False  # whether the head uses the embedding's matrix
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        if not self.kv_heads:
-            self.kv_heads = self.heads // 2 if self.heads % 4 == 0 else self.heads
-        if not self.hidden:
-            active = self.top_k if self.experts else 1
-            self.hidden = 16 * math.ceil(8 / 3 * self.dim / active / 16)
-        if self.dim % (2 * self.heads):
-            raise ValueError(
-                f"dim {self.dim} does not give {self.heads} heads of even width, "
-                f"so choose a multiple of {2 * self.heads}"
-            )
-        if self.heads % self.kv_heads:
-            raise ValueError(f"kv_heads {self.kv_heads} must divide heads {self.heads}")
-        if 0 < self.experts < self.top_k:
-            raise ValueError(f"top_k {self.top_k} must be at most experts {self.experts}")
+        self.kv_heads = self.kv_heads or _default_kv_heads(self)
+        self.hidden = self.hidden or _default_hidden(self)
+        _check_sizes(self)
 
 
-class Routing(NamedTuple):
-    """What the routers did, for each sequence."""
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.has_experts = config.experts > 0
+        block_class = MoEBlock if self.has_experts else Block
+        self.embed = Embedding(config.vocab_size, config.dim)
+        self.layers = nn.ModuleList(block_class(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.dim, eps=1e-5)
+        self.head = Linear(config.dim, config.vocab_size)
+        if config.tie_embeddings:  # both matrices have the shape [vocab_size, D]
+            self.head.weight = self.embed.weight
 
-    imbalance: Tensor  # [B], the balance loss: 1 if experts are used evenly, at most E / K
-    counts: Tensor  # [B, layers, E], the tokens that each expert got
+    def forward(self, tokens: Tensor) -> tuple[Tensor, "Routing | None"]:
+        """Returns the logits, and None.
+
+        A mixture of experts uses that second result to report which experts the tokens went to.
+        A dense model returns a pair too, so that one training loop can call both kinds.
+        """
+        if self.has_experts:
+            return _forward_with_experts(self, tokens)
+        x = self.embed(tokens)  # from [B, T] to [B, T, D]
+        for layer in self.layers:
+            x = layer(x)  # [B, T, D]
+        logits = self.head(self.norm(x))  # [B, T, vocab_size]
+        return logits, None
+
+
+class Block(nn.Module):
+    """One layer. Attention lets tokens look at each other, and the MLP works on each token alone.
+
+    Each of the two adds its result to `x`, and doesn't replace `x`. Each also gets a normalized
+    copy of `x` as its input. The norm is RMSNorm, which divides a token's vector by the root of its
+    mean square, and then multiplies each feature by a learned weight.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(config.dim, eps=1e-5)
+        self.attention = Attention(config)
+        self.mlp_norm = nn.RMSNorm(config.dim, eps=1e-5)
+        self.mlp = self.make_mlp(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def make_mlp(self, config: ModelConfig) -> nn.Module:  # `MoEBlock` overrides this
+        _check_is_dense(config)
+        return MLP(config)
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, T, D]
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        x = x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return x
+
+
+class Attention(nn.Module):
+    """Causal attention: each token looks at itself and at the tokens before it.
+
+    It has fewer key and value heads than query heads, which makes `key` and `value` smaller. That
+    is called grouped-query attention. With 4 query heads and 2 key and value heads:
+
+        query head                 0    1    2    3
+        uses key and value head    0    0    1    1
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim = config.dim // config.heads  # the features in one head
+        self.query = Linear(config.dim, config.dim)
+        self.key = Linear(config.dim, config.kv_heads * self.head_dim)
+        self.value = Linear(config.dim, config.kv_heads * self.head_dim)
+        self.out = Linear(config.dim, config.dim)
+        self.rotary = Rotary(config.seq_len, self.head_dim)
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, T, D]
+        q = self.split_into_heads(self.query(x))  # [B, T, heads, head_dim]
+        k = self.split_into_heads(self.key(x))  # [B, T, kv_heads, head_dim]
+        v = self.split_into_heads(self.value(x))
+        q, k = self.rotary(q), self.rotary(k)  # this tells them their positions in the sequence
+
+        # torch's attention takes the heads before the tokens: [B, heads, T, head_dim].
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        # It also wants equally many heads in all three. So we repeat each key and value head, as in
+        # the table, until each query head has its own copy.
+        # torch's option `enable_gqa` would spare us the copies. But before torch 2.14, that option
+        # can make a GPU fall back to a kernel that needs far more memory.
+        copies = q.size(1) // k.size(1)
+        if copies > 1:
+            k, v = k.repeat_interleave(copies, dim=1), v.repeat_interleave(copies, dim=1)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        y = y.transpose(1, 2).flatten(2)  # joins the heads again: [B, T, D]
+        return self.out(y)
+
+    def split_into_heads(self, x: Tensor) -> Tensor:
+        # The -1 has torch work out the number of heads from the size of `x`. So this code also
+        # runs unchanged when a process holds only some of the heads, under tensor parallelism.
+        return x.unflatten(-1, (-1, self.head_dim))
+
+
+class MLP(nn.Module):
+    """A SwiGLU network, as in Llama.
+
+    `gate` and `up` each make a wider vector from the same token's vector. The first of those goes
+    through the activation function, SiLU. We multiply the two, and `down` narrows the product.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate = Linear(config.dim, config.hidden)
+        self.up = Linear(config.dim, config.hidden)
+        self.down = Linear(config.hidden, config.dim)
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, T, D]
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Rotary(nn.Module):
+    """Rotary position embedding, or RoPE (arXiv:2104.09864). It has no weights.
+
+    We take a head's features in pairs, and treat each pair (a, b) as a point in a plane. We rotate
+    that point by an angle, which is the token's position times the pair's speed:
+
+        (a, b)  ->  (a cos - b sin,  b cos + a sin)
+
+    Attention takes the dot product of a query and a key. If both are rotated by the same angle,
+    their dot product stays as it was. So all that counts is how much further we rotate one than
+    the other. And that depends only on how far apart the two tokens are.
+
+    Each pair has its own speed. The first turns by 1 radian for each token, and the last by about
+    1 / ROPE_THETA. We need both, as a clock needs both hands. A fast pair tells neighbours apart,
+    but soon goes full circle. A slow pair hardly moves between neighbours, but doesn't repeat.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, seq_len: int, head_dim: int) -> None:
+        super().__init__()
+        # These two tables can always be computed again, so there is no need to save them.
+        # `persistent=False` leaves them out of the state dict.
+        self.register_buffer("cos", torch.empty(seq_len, head_dim // 2), persistent=False)
+        self.register_buffer("sin", torch.empty(seq_len, head_dim // 2), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:  # torch's usual name for what sets initial values
+        positions, pairs = self.cos.shape
+        speeds = ROPE_THETA ** (-torch.arange(pairs) / pairs)
+        angles = torch.outer(torch.arange(positions), speeds)  # [seq_len, pairs]
+        self.cos.copy_(angles.cos())
+        self.sin.copy_(angles.sin())
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, T, heads, head_dim]
+        length = x.size(1)
+        cos = self.cos[:length, None].to(x.dtype)  # [T, 1, pairs], as all heads use the same angles
+        sin = self.sin[:length, None].to(x.dtype)
+        # The first half of a head has each pair's a, and the second half has each pair's b:
+        #
+        #                 first half       second half
+        #     x           a                b
+        #     swapped     b                a
+        #     result      a cos - b sin    b cos + a sin
+        swapped = x.roll(x.size(-1) // 2, dims=-1)
+        return x * torch.cat([cos, cos], dim=-1) + swapped * torch.cat([-sin, sin], dim=-1)
+
+
+# torch's own two layers, but with our initial values, and with no bias.
 
 
 class Linear(nn.Linear):
@@ -81,120 +236,48 @@ class Embedding(nn.Embedding):
         nn.init.normal_(self.weight, std=INIT_STD)
 
 
-class Rotary(nn.Module):
-    """Encodes position by turning each pair of channels through an angle that grows with it."""
-
-    cos: Tensor
-    sin: Tensor
-
-    def __init__(self, seq_len: int, head_dim: int) -> None:
-        super().__init__()
-        self.register_buffer("cos", torch.empty(seq_len, head_dim // 2), persistent=False)
-        self.register_buffer("sin", torch.empty(seq_len, head_dim // 2), persistent=False)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        positions, pairs = self.cos.shape
-        speeds = ROPE_THETA ** (-torch.arange(pairs) / pairs)
-        angles = torch.outer(torch.arange(positions), speeds)
-        self.cos.copy_(angles.cos())
-        self.sin.copy_(angles.sin())
-
-    def forward(self, x: Tensor) -> Tensor:  # [B, T, heads, head_dim]
-        # A channel `a` in the first half of a head is paired with a channel `b` in the second half.
-        # Turning the pair gives (a cos - b sin, b cos + a sin). `x` holds (a, b) and `swapped`
-        # holds (b, a), so two multiplications turn all the pairs at once.
-        cos = self.cos[: x.size(1), None].to(x.dtype)  # [T, 1, head_dim / 2]
-        sin = self.sin[: x.size(1), None].to(x.dtype)
-        swapped = x.roll(x.size(-1) // 2, dims=-1)
-        return x * torch.cat([cos, cos], dim=-1) + swapped * torch.cat([-sin, sin], dim=-1)
+# You can stop here: that is the whole dense model.
+#
+# A mixture of experts (MoE), which assumes lesson 18
+#
+# A block now has E MLPs, called experts, in place of one. A router picks K of them for each token.
+# So the model can have many more weights, while a token's arithmetic stays the same.
+#
+# Left alone, a router comes to pick the same few experts for all tokens. So the model also returns
+# a balance loss, which a training loop adds to its own:
+#
+#     logits, routing = model(tokens)
+#     loss = cross_entropy(logits, labels) + 0.01 * routing.imbalance.mean()
 
 
-class Attention(nn.Module):
-    """Causal attention in which groups of query heads share a key and value head."""
+class Routing(NamedTuple):
+    """What the routers did, for each sequence."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.head_dim = config.dim // config.heads
-        self.query = Linear(config.dim, config.dim)
-        self.key = Linear(config.dim, config.kv_heads * self.head_dim)
-        self.value = Linear(config.dim, config.kv_heads * self.head_dim)
-        self.out = Linear(config.dim, config.dim)
-        self.rotary = Rotary(config.seq_len, self.head_dim)
-
-    def forward(self, x: Tensor) -> Tensor:  # [B, T, D]
-        # The head count is left as -1: under tensor parallelism a rank has only some heads.
-        q, k, v = (
-            project(x).unflatten(-1, (-1, self.head_dim))  # [B, T, heads, head_dim]
-            for project in (self.query, self.key, self.value)
-        )
-        q, k = self.rotary(q), self.rotary(k)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, heads, T, head_dim]
-        # Each query head gets a copy of its group's keys and values. `enable_gqa=True` would save
-        # the copies. But before torch 2.14, it needs memory quadratic in T on CUDA in fp32, and on
-        # any GPU older than Ampere.
-        if (group := q.size(1) // k.size(1)) > 1:
-            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.out(y.transpose(1, 2).flatten(2))
+    imbalance: Tensor  # [B], the balance loss: 1 if experts are used evenly, at most E / K
+    counts: Tensor  # [B, layers, E], the tokens that each expert got
 
 
-class MLP(nn.Module):
-    """SwiGLU."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.gate = Linear(config.dim, config.hidden)
-        self.up = Linear(config.dim, config.hidden)
-        self.down = Linear(config.hidden, config.dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+def _forward_with_experts(model: Transformer, tokens: Tensor) -> tuple[Tensor, Routing]:
+    x = model.embed(tokens)
+    imbalances, counts = [], []
+    for layer in model.layers:
+        x, imbalance, count = layer(x)
+        imbalances.append(imbalance)
+        counts.append(count)
+    logits = model.head(model.norm(x))
+    return logits, Routing(torch.stack(imbalances, dim=1).mean(1), torch.stack(counts, dim=1))
 
 
-class Experts(nn.Module):
-    """E SwiGLU networks with their weights stacked on dim 0."""
+class MoEBlock(Block):
+    """A block with experts. After the new `x`, it returns this layer's part of `Routing`."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.gate = nn.Parameter(torch.empty(config.experts, config.dim, config.hidden))
-        self.up = nn.Parameter(torch.empty(config.experts, config.dim, config.hidden))
-        self.down = nn.Parameter(torch.empty(config.experts, config.hidden, config.dim))
-        self.reset_parameters()
+    def make_mlp(self, config: ModelConfig) -> nn.Module:
+        return MoE(config)
 
-    def reset_parameters(self) -> None:
-        for weight in self.parameters():
-            nn.init.normal_(weight, std=INIT_STD)
-
-    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        """`x` is [rows, D], sorted by expert: the first `counts[0]` rows are for expert 0."""
-        # An expert with no rows still runs. Its gradient is then zero, not missing, so every rank
-        # has the same gradients to reduce.
-        if not _can_group(x, self.gate):
-            return self.one_by_one(x, counts)
-        # A grouped matmul multiplies each expert's rows by that expert's matrix, all in one kernel.
-        matmul = partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
-        gate, up, down = self.gate.to(x.dtype), self.up.to(x.dtype), self.down.to(x.dtype)
-        return matmul(F.silu(matmul(x, gate)) * matmul(x, up), down)
-
-    @torch.compiler.disable  # the shapes depend on the data, so each step would compile anew
-    def one_by_one(self, x: Tensor, counts: Tensor) -> Tensor:
-        """The same as a loop, for which the host must wait until the device has the counts."""
-        experts = zip(x.split(counts.tolist()), self.gate, self.up, self.down, strict=True)
-        return torch.cat([(F.silu(x @ gate) * (x @ up)) @ down for x, gate, up, down in experts])
-
-
-class Balance(nn.Module):
-    """The balance loss: E x the sum over experts of (share of tokens x mean probability).
-
-    It is taken per sequence. Over a batch, it would depend on which sequences happen to share a
-    micro-batch or a rank.
-    """
-
-    def forward(self, probs: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:  # both [B, T, E]
-        counts = picked.sum(1)
-        shares = counts / counts.sum(-1, keepdim=True)
-        return probs.size(-1) * (shares * probs.mean(1)).sum(-1), counts
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        y, imbalance, counts = self.mlp(self.mlp_norm(x))
+        return x + self.dropout(y), imbalance, counts
 
 
 class MoE(nn.Module):
@@ -231,48 +314,55 @@ class MoE(nn.Module):
         return (answers * weights.unsqueeze(-1)).sum(1)
 
 
-class Block(nn.Module):
+class Experts(nn.Module):
+    """E SwiGLU networks with their weights stacked on dim 0."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(config.dim, eps=1e-5)
-        self.attention = Attention(config)
-        self.mlp_norm = nn.RMSNorm(config.dim, eps=1e-5)
-        self.mlp = MoE(config) if config.experts else MLP(config)
-        self.dropout = nn.Dropout(config.dropout)
+        self.gate = nn.Parameter(torch.empty(config.experts, config.dim, config.hidden))
+        self.up = nn.Parameter(torch.empty(config.experts, config.dim, config.hidden))
+        self.down = nn.Parameter(torch.empty(config.experts, config.hidden, config.dim))
+        self.reset_parameters()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Returns the new `x`, and after it the fields of `Routing` if the block has experts."""
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
-        y = self.mlp(self.mlp_norm(x))
-        if isinstance(y, Tensor):
-            return (x + self.dropout(y),)
-        y, imbalance, counts = y
-        return x + self.dropout(y), imbalance, counts
+    def reset_parameters(self) -> None:
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=INIT_STD)
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        """`x` is [rows, D], sorted by expert: the first `counts[0]` rows are for expert 0."""
+        # An expert with no rows still runs. Its gradient is then zero, not missing, so every rank
+        # has the same gradients to reduce.
+        if not _can_group(x, self.gate):
+            return self.one_by_one(x, counts)
+        # A grouped matmul multiplies each expert's rows by that expert's matrix, all in one kernel.
+        matmul = partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
+        gate, up, down = self.gate.to(x.dtype), self.up.to(x.dtype), self.down.to(x.dtype)
+        return matmul(F.silu(matmul(x, gate)) * matmul(x, up), down)
+
+    @torch.compiler.disable  # the shapes depend on the data, so each step would compile anew
+    def one_by_one(self, x: Tensor, counts: Tensor) -> Tensor:
+        """Computes the same result with a Python loop over the experts.
+
+        The loop needs the counts as Python numbers, so the host must wait until the device has
+        computed them.
+        """
+        answers, rows_of_each = [], x.split(counts.tolist())
+        for rows, gate, up, down in zip(rows_of_each, self.gate, self.up, self.down, strict=True):
+            answers.append((F.silu(rows @ gate) * (rows @ up)) @ down)
+        return torch.cat(answers)
 
 
-class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.embed = Embedding(config.vocab_size, config.dim)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = nn.RMSNorm(config.dim, eps=1e-5)
-        self.head = Linear(config.dim, config.vocab_size)
-        if config.tie_embeddings:
-            self.head.weight = self.embed.weight
+class Balance(nn.Module):
+    """The balance loss: E x the sum over experts of (share of tokens x mean probability).
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Routing | None]:
-        """Maps [B, T] tokens to [B, T, vocab_size] logits. A dense model has no routing."""
-        x = self.embed(tokens)
-        routings = []
-        for layer in self.layers:
-            x, *routing = layer(x)
-            if routing:
-                routings.append(routing)
-        logits = self.head(self.norm(x))
-        if not routings:
-            return logits, None
-        imbalances, counts = zip(*routings, strict=True)  # each has an entry for each layer
-        return logits, Routing(torch.stack(imbalances, dim=1).mean(1), torch.stack(counts, dim=1))
+    We take it for each sequence alone. If we took it over a whole batch, it would depend on which
+    sequences happen to share a micro-batch or a rank, and so the layout would change the maths.
+    """
+
+    def forward(self, probs: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:  # both [B, T, E]
+        counts = picked.sum(1)
+        shares = counts / counts.sum(-1, keepdim=True)
+        return probs.size(-1) * (shares * probs.mean(1)).sum(-1), counts
 
 
 def _can_group(x: Tensor, weights: Tensor) -> bool:
@@ -289,6 +379,40 @@ def _can_group(x: Tensor, weights: Tensor) -> bool:
     if torch.compiler.is_compiling():  # the compiler knows it only in bf16
         return x.is_cpu and x.dtype == torch.bfloat16
     return x.is_cpu and x.dtype != torch.float64
+
+
+# Default sizes, and guards
+
+
+def _default_kv_heads(config: ModelConfig) -> int:
+    """Half of the query heads, if that leaves an even number for two processes to share."""
+    return config.heads // 2 if config.heads % 4 == 0 else config.heads
+
+
+def _default_hidden(config: ModelConfig) -> int:
+    """Three matrices of width 8/3 x dim have as many weights as the classic MLP's two of 4 x dim.
+
+    A token goes through K experts, so each gets 1/K of that width. We round up to a multiple of 16.
+    """
+    mlps_for_a_token = config.top_k if config.experts else 1
+    return 16 * math.ceil(8 / 3 * config.dim / mlps_for_a_token / 16)
+
+
+def _check_sizes(config: ModelConfig) -> None:
+    if config.dim % (2 * config.heads) != 0:
+        raise ValueError(
+            f"dim {config.dim} does not give {config.heads} heads of even width, "
+            f"so choose a multiple of {2 * config.heads}"
+        )
+    if config.heads % config.kv_heads != 0:
+        raise ValueError(f"kv_heads {config.kv_heads} must divide heads {config.heads}")
+    if 0 < config.experts < config.top_k:
+        raise ValueError(f"top_k {config.top_k} must be at most experts {config.experts}")
+
+
+def _check_is_dense(config: ModelConfig) -> None:
+    if config.experts:
+        raise ValueError("a Block is dense, so for a config with experts, take MoEBlock")
 
 
 # The model's parts by name, for the files that split it. `model_parallel.apply_tp` has the roles.

@@ -1,5 +1,7 @@
 """Tensor and expert parallelism: splitting the computation itself, where FSDP splits its storage.
 
+This file assumes lessons 1 to 18. Its sections on the vocabulary also assume lesson 24.
+
 Tensor parallelism (TP) gives several ranks the same tokens, and splits a pair of matmuls among them
 so that nothing is sent between the two matmuls. The first is split by output features ("colwise"),
 and the second by input features ("rowwise"). Each rank then has a partial sum of the result, which
@@ -12,7 +14,8 @@ pair, and an all-gather before the next.
 
 The embedding and the head can be split too, by the vocabulary. With long sequences that saves the
 most of all, since the loss can then be taken with no rank holding all the logits (lesson 24).
-`summed_cross_entropy` is that loss. It saves memory on a whole vocabulary too.
+`summed_cross_entropy` is that loss. It works on a few tokens at a time, so it saves memory even if
+the vocabulary is not split.
 
 Expert parallelism (EP) is for a mixture of experts, and gives each rank some of the experts. Their
 weights stay where they are: an all-to-all sends each token to its expert, and another sends the
@@ -104,16 +107,24 @@ def apply_tp(
         "tokenwise"   -            -               -                all-reduce*
         "headwise"    -            all-reduce*     -                all-reduce*
 
-    In Megatron's terms, "enter" is f and "rowwise" ends with g. Plain TP also works with no
-    "enter", but then each colwise matmul has its own all-reduce in backward. An all-reduce* is of
-    the module's weight gradients, and waits until FSDP2 or the optimizer uses them. With the role
-    "vocabulary", an embedding sends as "rowwise" does, and a head as "enter". `sharded_logits`
-    has the rest. A vocabulary so small that some rank would get none of it stays whole.
+    An all-reduce* is of the gradients of the module's own weights. Each rank has seen only some of
+    the tokens or heads, so it has only a part of those gradients. Backward leaves them as DTensors
+    with the placement Partial, and the all-reduce runs later, when FSDP2 or the update needs them.
 
-    A weight with no role is copied to every rank, and nothing sums its gradient. That is right only
-    if it sees all the tokens and all the heads, so backward raises if the ranks' gradients differ.
-    We also refuse a colwise matmul whose heads don't divide among the ranks, or that is several
-    fused into one, such as gate and up. Turn `check` off if you have seen to these things yourself.
+    In Megatron's terms, "enter" is f and "rowwise" ends with g. Plain TP also works with no
+    "enter", but then each colwise matmul has its own all-reduce in backward.
+
+    With the role "vocabulary", an embedding sends what "rowwise" does, and a head what "enter"
+    does. The head then also joins its logits, unless it runs within `sharded_logits`. A vocabulary
+    so small that some rank would get none of it is not split.
+
+    `check` guards against three mistakes. Turn it off if you have seen to them yourself.
+
+    - A weight with no role is copied to every rank, and nothing sums its gradient. That is right
+      only if it sees all the tokens and all the heads. So backward raises if its gradients differ.
+    - A colwise split must not cut through one of attention's heads.
+    - Some models fuse two matmuls, such as gate and up, into one Linear. A colwise split would give
+      one rank all of gate and another all of up, where each rank needs a part of both.
     """
     # A placement says how a tensor lies on the mesh: sharded along a dim, or copied to every rank.
     # A style declares the placements that a module takes and gives, and torch runs the collectives.
@@ -125,11 +136,14 @@ def apply_tp(
         # give partial sums for its gradient, and torch all-reduces those to match the label.
         "enter": PrepareModuleInput(input_layouts=between, desired_input_layouts=Replicate()),
         "split": PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=between),
-        # Its input may be [tokens, features], with no dim 1 for the sequence. Since it treats each
-        # token alone, we can always declare dim 0 as the sharded one.
+        # Once the input is labelled as sharded, torch knows that the weights' gradients are partial
+        # sums. Nothing else depends on the label, so it needn't name the dim that is really split.
+        # We name dim 0, because a router's input is [tokens, features], and has no sequence dim.
         "tokenwise": SequenceParallel(sequence_dim=0, use_local_output=True),
     }
-    styles["headwise"] = styles["tokenwise"]  # either way, each rank has some of the input's rows
+    # A norm works on one vector at a time, be it a token's or a head's. In both roles, a rank has
+    # only some of those vectors, so one style serves both.
+    styles["headwise"] = styles["tokenwise"]
 
     def join(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(DTensor.from_local(x, mesh, [between]).full_tensor() for x in inputs)
@@ -202,7 +216,9 @@ def _split_head(module: Any, mesh: DeviceMesh, between: Placement) -> None:
     parallelize_module(module, mesh, style, src_data_rank=None)
 
     def join_if_asked(head: Any, _inputs: Any, logits: DTensor) -> Tensor:
-        return _join(logits.to_local(), logits.size(-1), mesh) if head._joins_logits else logits
+        return (
+            _join_shards(logits.to_local(), logits.size(-1), mesh) if head._joins_logits else logits
+        )
 
     module._joins_logits = True
     module.register_forward_hook(join_if_asked)
@@ -223,9 +239,9 @@ def _locate(ids: Tensor, size: int, mesh: DeviceMesh | None) -> tuple[Tensor, Te
     return rows.where((ids >= 0) & (ids < size), size), is_mine
 
 
-def _join(mine: Tensor, size: int, mesh: DeviceMesh) -> Tensor:
+def _join_shards(mine: Tensor, size: int, mesh: DeviceMesh) -> Tensor:
     """Joins the ranks' shards along the last dim, as a sum of copies that are padded with zeros."""
-    # An all-gather would send half as much, but DTensor's crashes under gloo on a GPU.
+    # An all-gather would send half as much. But under gloo on a GPU, DTensor's all-gather crashes.
     own = _own_ids(size, mesh)
     padded = F.pad(mine, (own.start, size - own.stop))
     return DTensor.from_local(padded, mesh, [Partial()]).full_tensor()
@@ -246,7 +262,7 @@ def summed_cross_entropy(
     """F.cross_entropy in fp32, summed over the tokens. `logits` may be from `sharded_logits`.
 
     With `overwrite`, backward writes the logits' gradient over the logits, which halves the memory.
-    Pass it if nothing else uses them. If another loss does need them then, torch raises "modified
+    Pass it if nothing else uses them. If another loss's backward needs them, torch raises "modified
     by an inplace operation". Under torch.compile, `overwrite` has no effect.
     """
     if labels.is_floating_point():
@@ -257,7 +273,7 @@ def summed_cross_entropy(
         _check_no_write_to_a_slice(logits)
         if logits.placements == (Shard(logits.ndim - 1),):
             mesh, logits = logits.device_mesh, logits.to_local()
-        else:  # after an edit such as a slice
+        else:  # the caller has changed their placement, by taking a slice of them, say
             logits = logits.full_tensor()
     logits = logits.flatten(0, -2)  # [tokens, this rank's ids]
     labels = labels.reshape(len(logits), 1).long()
@@ -270,8 +286,10 @@ def summed_cross_entropy(
 class _CrossEntropy(torch.autograd.Function):
     """A token's loss is the log-sum-exp of its logits, less its label's logit.
 
-    With a split vocabulary, each rank works out its part of both, and one all-reduce shares those
-    few numbers. Backward sends nothing. All tensors but the logits are [tokens, 1].
+    With a split vocabulary, a rank works out three numbers for each token, from its own logits: the
+    largest logit, the sum of exp(logit - that largest), and the label's logit if it has that one.
+    One collective gives every rank all ranks' three numbers, from which it can finish the loss.
+    Backward sends nothing. All tensors but the logits are [tokens, 1].
     """
 
     @staticmethod
@@ -283,7 +301,8 @@ class _CrossEntropy(torch.autograd.Function):
         mesh: DeviceMesh | None,
         overwritten: Tensor | None,  # the logits as the caller has them, if we may overwrite them
     ) -> Tensor:
-        # Taking off the largest logit keeps exp in range. It must be finite, even if all are -inf.
+        # Taking off the largest logit keeps exp in range. A mask may have made all of this rank's
+        # logits -inf, and -inf less -inf is NaN. So we clamp the largest to a finite number.
         top = logits.amax(1, keepdim=True).float().clamp(min=torch.finfo(torch.float32).min)
         exp_sum = torch.empty_like(top)
         for chunk in _chunks(logits):
@@ -291,7 +310,10 @@ class _CrossEntropy(torch.autograd.Function):
         of_label = logits.gather(1, columns).float().where(is_mine, 0)
         if mesh is not None:
             parts = torch.stack([top, exp_sum, of_label])
-            tops, exp_sums, of_labels = _join(parts, mesh.size(), mesh)  # each is [tokens, ranks]
+            tops, exp_sums, of_labels = _join_shards(
+                parts, mesh.size(), mesh
+            )  # each is [tokens, ranks]
+            # Each rank took off its own largest logit. We rescale all the sums to the overall one.
             top = tops.amax(1, keepdim=True)
             exp_sum = (exp_sums * (tops - top).exp()).sum(1, keepdim=True)
             of_label = of_labels.sum(1, keepdim=True)
@@ -338,8 +360,8 @@ def apply_ep(model: nn.Module, mesh: DeviceMesh, pattern: str) -> None:
       `module(tokens, counts)`. The rows of `tokens` are sorted by expert, and `counts`, which is a
       list or a tensor, says how many each has.
     - It is a ModuleList, and the model calls every member in order, as `expert(tokens)`, and uses
-      the answer, even if it has zero rows. Each call has its own all-to-alls, so the ranks take
-      turns: this is slower.
+      the answer, even if it has zero rows. This is slower, because each call runs just one expert,
+      so only that expert's owner computes while the other ranks wait.
 
     To train the experts, follow this step with `apply_expert_fsdp` in parallel.py, or backward will
     raise. An expert's gradient is a sum over the mesh, and that step turns it into the mean.
@@ -370,7 +392,8 @@ def _exchange(
     The answers take the same steps in reverse. So forward has three all-to-alls (the counts, the
     tokens and the answers), and backward has two (the gradients of the answers and of the tokens).
     """
-    # 1. Exchange the counts. The host needs them to size the all-to-alls, so here it must wait.
+    # 1. Exchange the counts, so that each rank knows how many rows will arrive. Step 3 needs
+    # those sizes as Python numbers, so here the host must wait for the device (lesson 2).
     leaving = torch.as_tensor(counts).to(tokens.device, non_blocking=True)
     leaving = leaving.reshape(group.size(), -1)  # [receiver, its expert]
     arriving = torch.empty_like(leaving)  # [sender, my expert]
@@ -381,9 +404,11 @@ def _exchange(
 
     # 2. The rows will arrive in pieces, such as a0 b0 a1 b1. Find the order that sorts them.
     rows = torch.arange(sum(receive_sizes), device=tokens.device)
-    pieces = torch.searchsorted(arriving.flatten().cumsum(0), rows, right=True)  # of each row
-    experts = pieces % arriving.size(1)  # of each row
-    order = experts.float().argsort(stable=True)  # as floats, since Ascend sorts integers slowly
+    ends_of_pieces = arriving.flatten().cumsum(0)
+    piece_of_each_row = torch.searchsorted(ends_of_pieces, rows, right=True)
+    expert_of_each_row = piece_of_each_row % arriving.size(1)
+    # We sort them as floats, since Huawei's Ascend NPUs sort integers slowly.
+    order = expert_of_each_row.float().argsort(stable=True)
 
     # 3. Send the tokens, run this rank's experts on what arrives, and send the answers back.
     arrived = _AllToAll.apply(tokens, send_sizes, receive_sizes, group)

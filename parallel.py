@@ -1,27 +1,21 @@
-"""Data parallelism with torch's own wrappers: DDP, FSDP and HSDP. Also recompute and compile.
+"""Data parallelism with torch's own wrappers: DDP, FSDP and HSDP. Also activation checkpointing.
 
-Every rank runs the whole model on its own part of the batch, and the gradients are averaged.
-The wrappers differ in how much of the weights, gradients and optimizer state a rank holds:
+This file assumes lessons 1 to 13. They built the main techniques by hand. Here torch does that
+work, and each `apply_` function only sets one technique up on a model that you give it.
 
-    DDP     all of it      all-reduces the gradients
-    FSDP    a 1/N shard    all-gathers one unit's full weights just before it needs them, in
-                           forward and in backward; reduce-scatters the gradients
-    HSDP    a 1/S shard    FSDP within each replica of S ranks, and then an all-reduce of the
-                           gradient shards between the replicas
+Every rank runs the whole model on its own part of the batch. The wrapper adds hooks, which average
+the gradients during backward. The wrappers differ in how much a rank holds of the model's state,
+which is the weights, their gradients and the optimizer's state:
 
-A unit is the weights that FSDP all-gathers at once. Each block (a transformer layer) is a unit, and
-the rest of the model is the root unit. Apply the steps that you need in this order:
+            holds           sends
+    DDP     all of it       an all-reduce of the gradients
+    FSDP    1/N of it       an all-gather of the weights in forward, and another in backward; a
+                            reduce-scatter of the gradients
+    HSDP    1/S of it       what FSDP sends, but only among the S ranks of its own replica; an
+                            all-reduce of its gradient shards, between the replicas
 
-    1. tensor and expert parallelism, which are in model_parallel.py
-    2. apply_recompute "selective"            before compile, which would hide the matmuls from it
-    3. apply_compile
-    4. apply_recompute "full" or "reentrant"  after compile; otherwise, blocks with separately
-                                              sharded experts silently stay uncompiled
-    5. apply_expert_fsdp                      before FSDP2, which would take the experts as well
-    6. apply_ddp, apply_fsdp2 or apply_fsdp1
-    7. apply_prefetch
-
-Nothing in this file changes a key in the state dict, except that DDP puts "module." in front.
+No function here changes a key in the model's state dict, except that DDP puts "module." in front of
+each. Call the functions in the same order as this example, which you can run with torchrun:
 
     import time
     import torch
@@ -74,11 +68,12 @@ __all__ = [
     "find_blocks",
 ]
 
-# Names some of a model's modules: by class, by a pattern such as "layers.*", or by a list of
-# those. None means the members of the model's ModuleList. `find_blocks` has the details.
+# Several functions must know which modules are the model's blocks: its transformer layers, say. By
+# default, we take the members of the model's nn.ModuleList. Or you can name the blocks: by their
+# class, by a pattern such as "layers.*", or by a list of those. `find_blocks` does the finding.
 Choice = type[nn.Module] | str | Sequence[type[nn.Module] | str] | None
 
-# DDP and FSDP2
+# DDP
 
 
 def apply_ddp(
@@ -88,23 +83,31 @@ def apply_ddp(
     find_unused: bool = False,
     sync_buffers: bool = False,
 ) -> DistributedDataParallel:
-    """Wraps a model that is already on its device.
+    """Returns a wrapper around a model that is already on its device. Train with that wrapper.
 
-    `find_unused` lets a forward leave some parameters out, at the cost of searching its graph.
-    `sync_buffers` copies rank 0's buffers (BatchNorm's statistics, say) before each forward.
-    DDP averages only the parameters that train now, so to unfreeze another later is an error.
+    DDP first copies rank 0's weights to all ranks. It then groups the gradients into buckets. In
+    backward, a hook starts a bucket's all-reduce as soon as all the gradients in it are ready.
+
+    If a forward leaves some parameter out, its gradient never comes, and its bucket is never ready.
+    DDP then raises an error in the next step. With `find_unused`, DDP searches each forward's graph
+    for such parameters, and doesn't wait for them. The search takes time, so it is off by default.
+
+    `sync_buffers` copies rank 0's buffers, such as BatchNorm's statistics, before each forward.
     """
     wrapped = DistributedDataParallel(
         model,
         process_group=group,
         find_unused_parameters=find_unused,
-        gradient_as_bucket_view=True,  # .grad lives in the bucket, which saves a copy of them all
+        gradient_as_bucket_view=True,  # each .grad is a view of its bucket, and not a second copy
     )
-    # The setting has two names in torch. We set it only now, because as an argument in torch 2.11,
-    # it would also stop DDP from copying rank 0's buffers at the start.
-    wrapped.broadcast_buffers = wrapped.forward_sync_buffers = sync_buffers
-    _refuse_unfreezing(wrapped)
+    _set_sync_of_buffers(wrapped, sync_buffers)
+    # DDP has just made its buckets, and has left any frozen parameter out of them. If you unfroze
+    # that parameter later, nothing would average its gradient. So we make that an error.
+    _refuse_later_unfreezing(wrapped)
     return wrapped
+
+
+# FSDP2 and HSDP
 
 
 def apply_fsdp2(
@@ -118,32 +121,45 @@ def apply_fsdp2(
     offload: bool = False,
     find_unused: bool = True,
 ) -> None:
-    """Shards each weight by rows, in place, over the ranks of `mesh`.
+    """Shards each weight by rows, in place. Build the optimizer afterwards, so it gets the shards.
 
-    A mesh is a grid of ranks, such as `build_meshes("cpu").data`. With replicas, this is HSDP.
+    As in lesson 13, a unit is the weights that are all-gathered together. Each block becomes a
+    unit. All the other weights, such as the embedding and the head, form one more unit: the root.
 
-    Each weight becomes a DTensor: a shard that knows the shape of the full tensor, and which ranks
-    hold the rest. Build the optimizer afterwards, and it keeps state for the shards alone.
+    mesh                     The ranks, as `build_meshes(...).data`. With replicas, we get HSDP.
+    reshard_after_forward    Frees a block's full weights after its forward. If you turn this off,
+                             they stay until backward, which then needs no all-gather.
+    dtype                    The weights are cast to this as they are all-gathered, so the model
+                             computes in it. The shards keep their own dtype.
+    reduce_dtype             The gradients are averaged in this dtype.
+    offload                  Keeps the shards in the CPU's memory, and updates them there.
+    find_unused              Allows for a forward that leaves some weight out on some ranks. FSDP2
+                             packs only the gradients that a rank has into its reduce-scatter. So it
+                             could add one rank's gradient of A to another rank's of B, with no
+                             error. We prevent that, for one small all-reduce in each backward.
 
-    To reshard is to free a unit's full weights. Without `reshard_after_forward`, they stay until
-    backward: more memory, and one all-gather fewer. Weights are all-gathered and used in `dtype`,
-    and gradients are reduced in `reduce_dtype`. With `offload`, the shards and the optimizer step
-    are on the CPU.
-
-    All ranks start from the first rank's parameters and buffers, as under DDP. They must call the
-    same blocks. With `find_unused`, they may use different parameters within those, at the cost of
-    one small all-reduce in each backward.
+    All ranks must call the same blocks, since each call of a block starts an all-gather.
     """
-    options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
-    units = _find_units(model, blocks)
+    units = find_blocks(model, blocks)
+    _check_no_weight_is_in_two_units(model, units)
+    # DDP begins by copying rank 0's weights to all ranks. FSDP doesn't, so we do. Otherwise, HSDP's
+    # replicas could start from different values. They all get the same updates, so they would stay
+    # different for ever.
     _copy_from_the_first_rank(model, mesh)
+
+    # `fully_shard` makes a unit of those weights in a module that are in no unit yet. It replaces
+    # each by a DTensor of this rank's shard. And it adds lesson 8's hooks to the module: they
+    # all-gather before its forward and its backward, and reduce-scatter after its backward.
+    options = _fsdp2_options(mesh, dtype, reduce_dtype, offload)
     for block in units:
         fully_shard(block, reshard_after_forward=reshard_after_forward, **options)
-    # The root takes whatever is left. It stays unsharded after forward, as backward starts with it.
+    # The model comes last, so that the root gets only what the blocks have left. FSDP2 doesn't
+    # reshard the root after forward, since backward begins at once, with the root's head.
     fully_shard(model, **options)
-    _BetweenSteps(model)  # adds hooks, which reshard the root if no backward is to come
-    if find_unused and mesh.size() > 1:
-        _UnusedWeights([model, *units], mesh)
+
+    # That is all that a training step needs. Our own hooks add `find_unused`. They also reshard the
+    # root after a forward that has no backward, as in validation, where FSDP2 would leave it full.
+    _add_our_own_hooks(model, units, mesh, find_unused)
 
 
 def _fsdp2_options(
@@ -151,198 +167,226 @@ def _fsdp2_options(
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"mesh": mesh}
     options["mp_policy"] = fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype)
-    if offload:  # pinned memory needs an accelerator
+    if offload:
+        # A GPU copies fastest from "pinned" CPU memory, but torch can't pin any without a GPU.
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
     return options
 
 
-def apply_prefetch(
-    model: nn.Module, *, forward: int = 1, backward: int = 1, blocks: Choice = None
-) -> None:
-    """Has each FSDP2 block start the all-gathers of the next blocks, to overlap with its own work.
-
-    `forward` and `backward` say how many blocks ahead. 0 leaves FSDP2's default. In backward, that
-    is one unit ahead. In forward it is none, though on a GPU the CPU queues work early, which has
-    much the same effect.
-    """
-    if not isinstance(model, FSDPModule):
-        raise ValueError("explicit prefetch needs FSDP2, so call apply_fsdp2 first")
-
-    def units_in(modules: Sequence[nn.Module]) -> list[FSDPModule]:  # a block, and its experts
-        return [unit for one in modules for unit in one.modules() if isinstance(unit, FSDPModule)]
-
-    found: list[Any] = find_blocks(model, blocks)
-    if forward:
-        for i, module in enumerate([model, *found]):  # the root runs first, so found[i] is next
-            module.set_modules_to_forward_prefetch(units_in(found[i : i + forward]))
-    if backward:
-        found.reverse()
-        for i, module in enumerate([model, *found]):
-            module.set_modules_to_backward_prefetch(units_in(found[i : i + backward]))
-
-
-# The mesh, which makes FSDP into HSDP
-
-
 @dataclass(frozen=True)
 class Meshes:
-    """A mesh is a grid of ranks with named axes. A collective runs along one axis.
+    """The grids of ranks that a job needs. For FSDP and HSDP, that is only `data`.
 
-    FSDP and HSDP need only `data`. Here are lesson 9's ranks, as replicas 2 x shard 2:
+    For FSDP, `data` has one axis, named "shard", with all the ranks on it. For HSDP, it also has
+    the axis "replicas". Here are 6 ranks as 2 replicas:
 
-                     shard 0    shard 1
-        replica 0       0          1          0 and 1 each hold half of every weight: FSDP
-        replica 1       2          3          0 and 2 hold the same half, and all-reduce it: DDP
+                     shard 0    shard 1    shard 2
+        replica 0       0          1          2        Each row all-gathers and reduce-scatters.
+        replica 1       3          4          5        Each column all-reduces.
 
-    The last axis sends most often, so it gets neighbouring ranks, which have the fastest links. The
-    replicas axis sends least, and crosses machines. It is left out when there is only one replica.
-
-    Tensor parallelism (tp) adds an axis after those. Here is replicas 2 x shard 2 x tp 2:
-
-        replica 0     [0 1]      [2 3]        [0 1] is a tp pair, and works on the same sequences
-        replica 1     [4 5]      [6 7]        `data` is now 0, 2, 4 and 6, or else 1, 3, 5 and 7
-
-    The experts of a mixture are split by ep (expert parallelism) and not by tp, so they lie on a
-    second grid over the same ranks. With ep 2, it is the last picture, with the ranks of a pair
-    holding different experts. With ep 1, it has 4 shards.
+    torchrun numbers the ranks of one machine one after another. So a row, which sends the most, can
+    lie within one machine, where the links are fast. Only the columns then cross between machines.
     """
 
-    data: DeviceMesh  # replicas x shard, for the data-parallel wrapper
-    batch_group: dist.ProcessGroup  # those same ranks as one group: each has different sequences
+    data: DeviceMesh
+    batch_group: dist.ProcessGroup  # the ranks of `data` as one group, among which to split a batch
+    # For tensor and expert parallelism, in later lessons. Without those, they are None.
     tp: DeviceMesh | None
-    expert_data: DeviceMesh | None  # replicas x expert_shard, for experts under tp or ep
+    expert_data: DeviceMesh | None
     ep: DeviceMesh | None
 
 
 def build_meshes(
     device_type: str, *, replicas: int = 1, tp: int = 1, ep: int = 1, experts: bool = True
 ) -> Meshes:
-    """Arranges all the ranks. The shard axis takes those that `replicas` and `tp` leave.
-
-    Each axis is a process group, and a group takes memory on a GPU. So for a model that has no
-    experts, pass `experts=False`, and their second grid is not made.
-
-    Collectives along any axis get the timeout that the job's process group has.
-    """
+    """Arranges all the ranks in `replicas` rows. The other options are for lessons 16 to 18."""
     world = dist.get_world_size()
     _check_degrees(world, replicas, tp, ep)
-    per_replica = world // replicas
-    outer = {"replicas": replicas} if replicas > 1 else {}
-
-    def grid(**inner: int) -> DeviceMesh:
-        axes = outer | inner
-        mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        _give_the_jobs_timeout(mesh.get_all_groups())
-        return mesh
-
-    batch_group: Any
-    if tp == 1:  # this is all that FSDP and HSDP need
-        data, tp_mesh = grid(shard=per_replica), None
-        batch_group = dist.group.WORLD
-    else:
-        dense = grid(shard=per_replica // tp, tp=tp)
-        data, tp_mesh = dense[*outer, "shard"], dense["tp"]  # the parts that this rank is in
-        batch_group = _as_one_group(data, tp)
-
-    expert_data = ep_mesh = None
-    if ep > 1:
-        both = grid(expert_shard=per_replica // ep, ep=ep)
-        expert_data, ep_mesh = both[*outer, "expert_shard"], both["ep"]
-    elif tp > 1 and experts:
-        expert_data = grid(expert_shard=per_replica)
-    return Meshes(data, batch_group, tp_mesh, expert_data, ep_mesh)
+    if tp > 1 or ep > 1:
+        return _build_meshes_with_tp_or_ep(device_type, replicas, tp, ep, experts)
+    data = _build_grid(device_type, replicas, shard=world // replicas)
+    all_ranks: Any = dist.group.WORLD
+    return Meshes(data, batch_group=all_ranks, tp=None, expert_data=None, ep=None)
 
 
-def _as_one_group(data: DeviceMesh, tp: int) -> dist.ProcessGroup:
-    """The ranks of the replicas and shard axes together, which are every `tp`th rank."""
-    for axis in data.get_all_groups():
-        if axis.size() == data.size():  # the other axis is absent, or has one rank
-            return axis
-    every_group = [list(range(first, dist.get_world_size(), tp)) for first in range(tp)]
-    mine, _ = dist.new_subgroups_by_enumeration(every_group)
-    _give_the_jobs_timeout([mine])
-    return mine
+def _build_grid(device_type: str, replicas: int, **axes: int) -> DeviceMesh:
+    """Takes each axis's name and size. With one replica we leave that axis out, and so get FSDP."""
+    if replicas > 1:
+        axes = {"replicas": replicas, **axes}
+    # This makes a process group for each row, and one for each column.
+    mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    _set_timeout_of_the_job(mesh.get_all_groups())  # new groups don't inherit the job's timeout
+    return mesh
 
 
-# Recompute and compile
+def apply_prefetch(
+    model: nn.Module, *, forward: int = 1, backward: int = 1, blocks: Choice = None
+) -> None:
+    """Has each FSDP2 unit start the next blocks' all-gathers, to overlap with its own computing.
+
+    That is called prefetching. `forward` and `backward` say how many blocks ahead to go. With 1:
+
+        in forward,  this unit     root    block 1    block 2    block 3
+                     prefetches    1       2          3          nothing
+        in backward, this unit     root    block 3    block 2    block 1
+                     prefetches    3       2          1          nothing
+
+    Each block that is prefetched takes the memory of its full weights. A 0 leaves FSDP2's default,
+    which is to prefetch one unit in backward, and none in forward.
+    """
+    _check_is_fsdp2(model)
+    root: Any = model
+    in_order: list[Any] = find_blocks(model, blocks)
+    if forward:
+        for i, unit in enumerate([root, *in_order]):
+            ahead = in_order[i : i + forward]  # the root is number 0, so in_order[i] comes next
+            unit.set_modules_to_forward_prefetch(_units_in(ahead))
+    if backward:
+        in_reverse = in_order[::-1]
+        for i, unit in enumerate([root, *in_reverse]):
+            ahead = in_reverse[i : i + backward]
+            unit.set_modules_to_backward_prefetch(_units_in(ahead))
+
+
+def _units_in(blocks: Sequence[nn.Module]) -> list[FSDPModule]:
+    """Usually this is just the blocks.
+
+    But you may have called `fully_shard` on a part of a block too. That part is then a unit of its
+    own, which torch calls an FSDPModule, and it must be prefetched along with its block.
+    """
+    return [one for block in blocks for one in block.modules() if isinstance(one, FSDPModule)]
+
+
+# Activation checkpointing, which we call recompute
 
 
 def apply_recompute(model: nn.Module, mode: str, *, blocks: Choice = None) -> None:
-    """Activation checkpointing: each block saves less in forward, and runs again in backward.
+    """Has each block save fewer activations in forward, and compute them again in backward.
 
-    "full"        saves only the block's inputs
-    "selective"   also saves the results of matmuls and attention, so only cheap work runs twice.
-                  (Megatron's "selective" is another thing: it recomputes attention alone.)
-    "reentrant"   is "full" in torch's older form, which starts a separate backward for each block
-
-    "selective" needs both runs to call the same operators, and an FSDP unit calls different ones
-    the second time. So choose blocks with no unit inside them: with expert FSDP, name the attention
-    and the experts separately.
+    "full"         Saves only the block's inputs, as in lesson 12. Its whole forward runs twice.
+    "selective"    Also saves the results of its matmuls and its attention, which are most of the
+                   work. So this frees less memory, but only the cheap operators run twice.
+    "reentrant"    Is "full" in torch's older form, which runs a second backward inside the first,
+                   just as lesson 12 did. It is here for code that already uses it.
+    "none"         Changes nothing.
     """
+    _check_recompute_mode(mode)
     if mode == "none":
         return
-    if mode not in ("full", "selective", "reentrant"):
-        raise ValueError(f"recompute must be none, full, selective or reentrant, not {mode!r}")
+    wrap = {"full": _full, "selective": _selective, "reentrant": _reentrant}[mode]
     for block in find_blocks(model, blocks):
-        if _running_statistics(block):
-            _wrap_forward(block, _updating_statistics_once)
-        if mode == "reentrant":
-            _wrap_forward(block, functools.partial(_reentrant, block))
-        else:
-            _wrap_forward(block, _full if mode == "full" else _selective)
-    # A Hugging Face model keeps a key-value cache, to which the second run would append again. A
-    # part of the model, such as T5's decoder, may have a config of its own.
-    for module in model.modules():
-        config: Any = getattr(module, "config", None)
-        if hasattr(config, "use_cache"):
-            config.use_cache = False
+        _prevent_double_counting_by_batch_norm(block)  # its statistics would see each batch twice
+        # We wrap the block's `forward` method, and not the block. FSDP's hooks are on the block,
+        # and so they stay outside. The second forward then runs no hook, and no all-gather: it uses
+        # the weights that FSDP has just all-gathered for this block's backward.
+        _wrap_forward(block, wrap)
+    # A Hugging Face model appends each forward's keys and values to a cache, which is meant for
+    # generating text. The second forward would append them again, so we turn that cache off.
+    _turn_off_key_value_cache(model)
 
 
 def _full(forward: Callable) -> Callable:
-    return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # torch's `checkpoint` calls `forward` now, and calls it again when backward gets here.
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    return run
 
 
 def _selective(forward: Callable) -> Callable:
-    matmuls = ["mm", "addmm", "bmm", "_grouped_mm"]
-    matmuls.append("matmul")  # one operator on Ascend; elsewhere it turns into those above
-    attention = [
-        "_scaled_dot_product_flash_attention",
-        "_scaled_dot_product_flash_attention_for_cpu",
-        "_scaled_dot_product_efficient_attention",
-        "_scaled_dot_product_cudnn_attention",
-        "_scaled_dot_product_fused_attention_overrideable",
-    ]
-    to_save = [getattr(torch.ops.aten, name).default for name in matmuls + attention]
-    for name in ("npu_fusion_attention", "npu_fusion_attention_v3"):  # Ascend's, from torch_npu
-        if hasattr(torch.ops.npu, name):
-            to_save.append(getattr(torch.ops.npu, name).default)
+    # In the first forward, torch saves the result of each operator on this list. In the second, it
+    # returns that saved result in place of running the operator.
+    to_save = _matmul_and_attention_operators()
     contexts = functools.partial(create_selective_checkpoint_contexts, to_save)
-    return lambda *args, **kwargs: checkpoint(
-        forward, *args, use_reentrant=False, context_fn=contexts, **kwargs
-    )
 
-
-def _reentrant(block: nn.Module, forward: Callable) -> Callable:
     def run(*args: Any, **kwargs: Any) -> Any:
-        # A frozen block at the start of a model has no backward, so there is nothing to recompute.
-        inputs = [*args, *kwargs.values(), *block.parameters()]
-        if not any(isinstance(one, Tensor) and one.requires_grad for one in inputs):
-            return forward(*args, **kwargs)
-        # The second run would append to the cache again, and silently give a wrong gradient.
-        if torch.is_grad_enabled() and any(hasattr(one, "get_seq_length") for one in inputs):
-            raise ValueError("recompute would fill the key-value cache twice, so drop use_cache")
-
-        # The reentrant form takes no keyword arguments, so we pass them by position.
-        def by_position(_dummy: Tensor, *values: Any) -> Any:
-            keywords = dict(zip(kwargs, values[len(args) :], strict=True))
-            return forward(*values[: len(args)], **keywords)
-
-        # It also gives the block's weights no gradient unless some input requires one. After a
-        # frozen embedding none does, so we always add a dummy input that does.
-        dummy = torch.empty(0, requires_grad=True)
-        return checkpoint(by_position, dummy, *args, *kwargs.values(), use_reentrant=True)
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
     return run
+
+
+# You can stop here. The next four sections each stand alone: FSDP1, compiling, the order of all the
+# steps, and tensor and expert parallelism. After those come the machinery and the guards.
+
+
+# FSDP1, for code that already uses it
+
+
+def apply_fsdp1(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    *,
+    blocks: Choice = None,
+    sharding: str | None = None,
+    dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype = torch.float32,
+    backward_prefetch: str = "pre",
+    limit_all_gathers: bool = True,
+    use_orig_params: bool = True,
+    offload: bool = False,
+    materialize: Callable[..., None] | None = None,
+) -> FullyShardedDataParallel:
+    """The older FSDP, which joins each unit's weights into one flat parameter and shards that.
+
+    `sharding` names one of torch's `ShardingStrategy`. The default is FULL_SHARD, or HYBRID_SHARD
+    if the mesh has replicas. Joining needs real values, so a model on the meta device needs
+    `materialize(module, recurse)`. That is called on each unit's modules just before it is sharded.
+    """
+    on_cpu = mesh.device_type == "cpu"
+    if offload and on_cpu:
+        raise ValueError("FSDP1 can offload only from an accelerator, so drop offload or use FSDP2")
+    strategy = _fsdp1_strategy(sharding, mesh)
+    prefetch = {
+        "pre": fsdp.BackwardPrefetch.BACKWARD_PRE,
+        "post": fsdp.BackwardPrefetch.BACKWARD_POST,
+        "none": None,
+    }
+    units = find_blocks(model, blocks)
+    _check_no_weight_is_in_two_units(model, units)
+    _copy_from_the_first_rank(model, mesh)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The `NO_SHARD` sharding strategy is deprecated")
+        wrapped = FullyShardedDataParallel(
+            model,
+            device_mesh=mesh,
+            device_id=torch.device("cpu") if on_cpu else torch.accelerator.current_device_index(),
+            sharding_strategy=strategy,
+            auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: module in units),
+            mixed_precision=fsdp.MixedPrecision(param_dtype=dtype, reduce_dtype=reduce_dtype),
+            backward_prefetch=prefetch[backward_prefetch],
+            limit_all_gathers=limit_all_gathers,
+            use_orig_params=use_orig_params,
+            cpu_offload=fsdp.CPUOffload(offload_params=offload),
+            param_init_fn=functools.partial(materialize, recurse=False) if materialize else None,
+        )
+    if strategy == fsdp.ShardingStrategy.NO_SHARD and use_orig_params:
+        # Under no_sync, FSDP1 leaves 16-bit gradients on fp32 weights. It gets round torch's check
+        # that the dtypes match, except for a tied weight, which raises. So we turn the check off.
+        for parameter in wrapped.parameters():
+            parameter.grad_dtype = None
+    return wrapped
+
+
+def _fsdp1_strategy(sharding: str | None, mesh: DeviceMesh) -> fsdp.ShardingStrategy:
+    has_replicas = mesh.ndim == 2
+    name = (sharding or ("HYBRID_SHARD" if has_replicas else "FULL_SHARD")).upper()
+    names = list(fsdp.ShardingStrategy.__members__)
+    if name not in names:
+        raise ValueError(f"FSDP1 has no sharding {sharding!r}, so take one of {', '.join(names)}")
+    within_a_replica = {"HYBRID_SHARD": "FULL_SHARD", "_HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
+    if not has_replicas:
+        name = within_a_replica.get(name, name) if mesh.size() > 1 else "NO_SHARD"
+    elif name not in within_a_replica:
+        raise ValueError(f"{name} has no replicas, so take HYBRID_SHARD or _HYBRID_SHARD_ZERO2")
+    elif mesh.size(1) == 1 and mesh.size() > 1:
+        raise ValueError(
+            f"with shard size 1, FSDP1 never averages its {mesh.size()} replicas, "
+            "so use fewer replicas, DDP or FSDP2"
+        )
+    return fsdp.ShardingStrategy[name]
+
+
+# Compiling
 
 
 def apply_compile(
@@ -358,16 +402,87 @@ def apply_compile(
         _wrap_forward(block, functools.partial(torch.compile, mode=mode, backend=backend))
 
 
-def _wrap_forward(block: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
-    """Wraps `forward` and not the module, so names stay the same and FSDP's hooks stay outside."""
-    forward: Any = block.forward
-    is_method = getattr(forward, "__self__", None) is block
-    function = forward.__func__ if is_method else lambda _, *args, **named: forward(*args, **named)
-    # It stays a method, so that a deepcopy of the model runs on the copy's own weights.
-    block.forward = MethodType(wrap(function), block)
+# The order of the steps
+#
+# Apply those that you need in this order:
+#
+#     1. tensor and expert parallelism, which are in model_parallel.py
+#     2. apply_recompute "selective"
+#     3. apply_compile
+#     4. apply_recompute "full" or "reentrant"
+#     5. apply_expert_fsdp
+#     6. apply_ddp, apply_fsdp2 or apply_fsdp1
+#     7. apply_prefetch
+#
+# 2 comes before 3, because "selective" must see each matmul, and compiled code would hide them.
+# 4 comes after 3, because otherwise a block whose experts are a unit of their own is never
+# compiled, and nothing says so. 5 comes before 6, because a block's unit takes all the weights that
+# are in no unit yet, and so would take the experts too.
+#
+# "selective" also needs both forwards to call the same operators, and an FSDP unit calls other ones
+# the second time. So it can't go around a block that has a unit inside it. If the experts are such
+# a unit, pass the attention and the experts as two separate `blocks`.
+#
+# Megatron uses the word "selective" for another thing: there, attention alone is recomputed.
 
 
-# FSDP2 for the experts of a mixture, under tensor or expert parallelism
+# Meshes and FSDP2 under tensor and expert parallelism (lessons 16 and 18)
+
+
+def _build_meshes_with_tp_or_ep(
+    device_type: str, replicas: int, tp: int, ep: int, experts: bool
+) -> Meshes:
+    """Tensor parallelism (tp) adds an axis to the grid. Here are 8 ranks, with 2 replicas and tp 2:
+
+                     shard 0    shard 1
+        replica 0     [0 1]      [2 3]      `tp` is a pair in brackets. It shares its sequences.
+        replica 1     [4 5]      [6 7]      `data` is ranks 0, 2, 4 and 6, or else 1, 3, 5 and 7.
+
+    The experts of a mixture are not split by tp, but by expert parallelism (ep). So they need a
+    second grid over the same ranks. Take a model with the experts a, b, c and d:
+
+        with ep 2    expert_shard 0     expert_shard 1
+        replica 0    [0: ab   1: cd]    [2: ab   3: cd]    `ep` is a pair in brackets.
+        replica 1    [4: ab   5: cd]    [6: ab   7: cd]    `expert_data` is every other rank.
+
+        with ep 1    expert_shard 0     1          2          3
+        replica 0    0: abcd            1: abcd    2: abcd    3: abcd    `ep` is None.
+        replica 1    4: abcd            5: abcd    6: abcd    7: abcd    `expert_data` is all 8.
+
+    Either way, `expert_data` is the ranks that have the same experts. FSDP2 shards those experts
+    along each row of it, and all-reduces their gradients along each column.
+
+    Each axis is a process group, and a group takes memory on a GPU. So for a model that has no
+    experts, pass `experts=False` to `build_meshes`, and the second grid is not made.
+    """
+    per_replica = dist.get_world_size() // replicas
+    outer_axes = ["replicas"] if replicas > 1 else []
+
+    if tp > 1:
+        dense = _build_grid(device_type, replicas, shard=per_replica // tp, tp=tp)
+        data, tp_mesh = dense[*outer_axes, "shard"], dense["tp"]  # the parts that this rank is in
+    else:
+        data, tp_mesh = _build_grid(device_type, replicas, shard=per_replica), None
+    batch_group: Any = _as_one_group(data, tp) if tp > 1 else dist.group.WORLD
+
+    expert_data = ep_mesh = None
+    if ep > 1:
+        both = _build_grid(device_type, replicas, expert_shard=per_replica // ep, ep=ep)
+        expert_data, ep_mesh = both[*outer_axes, "expert_shard"], both["ep"]
+    elif experts:
+        expert_data = _build_grid(device_type, replicas, expert_shard=per_replica)
+    return Meshes(data, batch_group, tp_mesh, expert_data, ep_mesh)
+
+
+def _as_one_group(data: DeviceMesh, tp: int) -> dist.ProcessGroup:
+    """The ranks of the replicas and shard axes together, which are every `tp`th rank."""
+    for axis in data.get_all_groups():
+        if axis.size() == data.size():  # the other axis is absent, or has one rank
+            return axis
+    every_group = [list(range(first, dist.get_world_size(), tp)) for first in range(tp)]
+    mine, _ = dist.new_subgroups_by_enumeration(every_group)
+    _set_timeout_of_the_job([mine])
+    return mine
 
 
 def apply_expert_fsdp(
@@ -435,82 +550,6 @@ def apply_expert_fsdp(
                 unit.set_modules_to_backward_prefetch([unit])
 
 
-# FSDP1, for code that already uses it
-
-
-def apply_fsdp1(
-    model: nn.Module,
-    mesh: DeviceMesh,
-    *,
-    blocks: Choice = None,
-    sharding: str | None = None,
-    dtype: torch.dtype | None = None,
-    reduce_dtype: torch.dtype = torch.float32,
-    backward_prefetch: str = "pre",
-    limit_all_gathers: bool = True,
-    use_orig_params: bool = True,
-    offload: bool = False,
-    materialize: Callable[..., None] | None = None,
-) -> FullyShardedDataParallel:
-    """The older FSDP, which joins each unit's weights into one flat parameter and shards that.
-
-    `sharding` names one of torch's `ShardingStrategy`. The default is FULL_SHARD, or HYBRID_SHARD
-    if the mesh has replicas. Joining needs real values, so a model on the meta device needs
-    `materialize(module, recurse)`. That is called on each unit's modules just before it is sharded.
-    """
-    on_cpu = mesh.device_type == "cpu"
-    if offload and on_cpu:
-        raise ValueError("FSDP1 can offload only from an accelerator, so drop offload or use FSDP2")
-    strategy = _fsdp1_strategy(sharding, mesh)
-    prefetch = {
-        "pre": fsdp.BackwardPrefetch.BACKWARD_PRE,
-        "post": fsdp.BackwardPrefetch.BACKWARD_POST,
-        "none": None,
-    }
-    units = _find_units(model, blocks)
-    _copy_from_the_first_rank(model, mesh)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The `NO_SHARD` sharding strategy is deprecated")
-        wrapped = FullyShardedDataParallel(
-            model,
-            device_mesh=mesh,
-            device_id=torch.device("cpu") if on_cpu else torch.accelerator.current_device_index(),
-            sharding_strategy=strategy,
-            auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: module in units),
-            mixed_precision=fsdp.MixedPrecision(param_dtype=dtype, reduce_dtype=reduce_dtype),
-            backward_prefetch=prefetch[backward_prefetch],
-            limit_all_gathers=limit_all_gathers,
-            use_orig_params=use_orig_params,
-            cpu_offload=fsdp.CPUOffload(offload_params=offload),
-            param_init_fn=functools.partial(materialize, recurse=False) if materialize else None,
-        )
-    if strategy == fsdp.ShardingStrategy.NO_SHARD and use_orig_params:
-        # Under no_sync, FSDP1 leaves 16-bit gradients on fp32 weights. It gets round torch's check
-        # that the dtypes match, except for a tied weight, which raises. So we turn the check off.
-        for parameter in wrapped.parameters():
-            parameter.grad_dtype = None
-    return wrapped
-
-
-def _fsdp1_strategy(sharding: str | None, mesh: DeviceMesh) -> fsdp.ShardingStrategy:
-    has_replicas = mesh.ndim == 2
-    name = (sharding or ("HYBRID_SHARD" if has_replicas else "FULL_SHARD")).upper()
-    names = list(fsdp.ShardingStrategy.__members__)
-    if name not in names:
-        raise ValueError(f"FSDP1 has no sharding {sharding!r}, so take one of {', '.join(names)}")
-    within_a_replica = {"HYBRID_SHARD": "FULL_SHARD", "_HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
-    if not has_replicas:
-        name = within_a_replica.get(name, name) if mesh.size() > 1 else "NO_SHARD"
-    elif name not in within_a_replica:
-        raise ValueError(f"{name} has no replicas, so take HYBRID_SHARD or _HYBRID_SHARD_ZERO2")
-    elif mesh.size(1) == 1 and mesh.size() > 1:
-        raise ValueError(
-            f"with shard size 1, FSDP1 never averages its {mesh.size()} replicas, "
-            "so use fewer replicas, DDP or FSDP2"
-        )
-    return fsdp.ShardingStrategy[name]
-
-
 # Finding the blocks
 
 
@@ -564,16 +603,98 @@ def _matches(choice: type | str, name: str, module: nn.Module) -> bool:
     return len(path) == len(pattern) and all(map(fnmatchcase, path, pattern))
 
 
+# Machinery for recompute
+
+
+def _wrap_forward(block: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
+    """Replaces `forward` by `wrap(forward)`. That takes the block as its first argument."""
+    forward: Any = block.forward
+    is_method = getattr(forward, "__self__", None) is block
+    function = forward.__func__ if is_method else lambda _, *args, **named: forward(*args, **named)
+    # It stays a method, so that a deepcopy of the model runs on the copy's own weights.
+    block.forward = MethodType(wrap(function), block)
+
+
+def _matmul_and_attention_operators() -> list[Any]:
+    matmuls = ["mm", "addmm", "bmm", "_grouped_mm"]
+    matmuls.append("matmul")  # one operator on Ascend; elsewhere it turns into those above
+    attention = [
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+        "_scaled_dot_product_fused_attention_overrideable",
+    ]
+    operators = [getattr(torch.ops.aten, name).default for name in matmuls + attention]
+    for name in ("npu_fusion_attention", "npu_fusion_attention_v3"):  # Ascend's, from torch_npu
+        if hasattr(torch.ops.npu, name):
+            operators.append(getattr(torch.ops.npu, name).default)
+    return operators
+
+
+def _reentrant(forward: Callable) -> Callable:
+    def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A frozen block at the start of a model has no backward, so there is nothing to recompute.
+        inputs = [*args, *kwargs.values(), *block.parameters()]
+        if not any(isinstance(one, Tensor) and one.requires_grad for one in inputs):
+            return forward(block, *args, **kwargs)
+        # The second run would append to the cache again, and silently give a wrong gradient.
+        if torch.is_grad_enabled() and any(hasattr(one, "get_seq_length") for one in inputs):
+            raise ValueError("recompute would fill the key-value cache twice, so drop use_cache")
+
+        # The reentrant form takes no keyword arguments, so we pass them by position.
+        def by_position(_dummy: Tensor, *values: Any) -> Any:
+            keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+            return forward(block, *values[: len(args)], **keywords)
+
+        # It also gives the block's weights no gradient unless some input requires one. After a
+        # frozen embedding none does, so we always add a dummy input that does.
+        dummy = torch.empty(0, requires_grad=True)
+        return checkpoint(by_position, dummy, *args, *kwargs.values(), use_reentrant=True)
+
+    return run
+
+
+def _prevent_double_counting_by_batch_norm(block: nn.Module) -> None:
+    if _running_statistics(block):
+        _wrap_forward(block, _updating_statistics_once)
+
+
+def _running_statistics(block: nn.Module) -> list[Tensor]:
+    norms = [one for one in block.modules() if getattr(one, "track_running_stats", False)]
+    return [buffer for norm in norms for buffer in norm.buffers()]
+
+
+def _updating_statistics_once(forward: Callable) -> Callable:
+    """A recomputed BatchNorm would count each batch twice, so we undo its second update."""
+
+    def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # the compiler's own recompute updates nothing
+            return forward(block, *args, **kwargs)
+        is_recompute = _is_in_backward()
+        before = {buffer: buffer.clone() for buffer in _running_statistics(block)}
+        try:
+            return forward(block, *args, **kwargs)
+        finally:
+            for buffer, old in before.items():  # "selective" needs the same operators in both runs
+                buffer.data.copy_(old if is_recompute else buffer)
+
+    return run
+
+
+def _turn_off_key_value_cache(model: nn.Module) -> None:
+    for module in model.modules():  # a part, such as T5's decoder, may have a config of its own
+        config: Any = getattr(module, "config", None)
+        if hasattr(config, "use_cache"):
+            config.use_cache = False
+
+
 # Starting all ranks alike
 
 
 @torch.no_grad()
 def _copy_from_the_first_rank(model: nn.Module, mesh: DeviceMesh) -> None:
-    """Does what DDP does at the start, and FSDP doesn't.
-
-    Replicas that were built from different seeds would get the same updates, and so would stay
-    different for ever. A model from `device.deferred` has no values yet, and needs no copy.
-    """
+    """Broadcasts parameters and buffers. A meta tensor has no values yet, and needs no copy."""
     if mesh.size() == 1:
         return
     # A unit that is sharded already, such as the experts, has a mesh of its own, so we skip it.
@@ -603,7 +724,15 @@ def _outside_inner_units(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-# Validating, generating and loading, under FSDP2
+# Our own hooks for FSDP2: validating, generating and loading
+
+
+def _add_our_own_hooks(
+    model: nn.Module, units: list[nn.Module], mesh: DeviceMesh, find_unused: bool
+) -> None:
+    _BetweenSteps(model)
+    if find_unused and mesh.size() > 1:
+        _UnusedWeights([model, *units], mesh)
 
 
 class _BetweenSteps:
@@ -757,7 +886,7 @@ def _is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1  # no public name
 
 
-# Weights that only some ranks use, under FSDP2
+# Our own hooks for FSDP2: weights that only some ranks use
 
 
 class _UnusedWeights:
@@ -848,7 +977,23 @@ def _parameter_groups(units: list[Any]) -> list[Any]:
     return groups
 
 
-def _refuse_unfreezing(wrapped: DistributedDataParallel) -> None:
+def _set_sync_of_buffers(wrapped: DistributedDataParallel, sync_buffers: bool) -> None:
+    # The setting has two names in torch. We don't pass it as an argument, because in torch 2.11,
+    # False would also stop DDP from copying rank 0's buffers at the start.
+    wrapped.broadcast_buffers = wrapped.forward_sync_buffers = sync_buffers
+
+
+def _check_is_fsdp2(model: nn.Module) -> None:
+    if not isinstance(model, FSDPModule):
+        raise ValueError("explicit prefetch needs FSDP2, so call apply_fsdp2 first")
+
+
+def _check_recompute_mode(mode: str) -> None:
+    if mode not in ("none", "full", "selective", "reentrant"):
+        raise ValueError(f"recompute must be none, full, selective or reentrant, not {mode!r}")
+
+
+def _refuse_later_unfreezing(wrapped: DistributedDataParallel) -> None:
     frozen = [name for name, one in wrapped.module.named_parameters() if not one.requires_grad]
     if frozen:
         wrapped.register_forward_pre_hook(functools.partial(_check_still_frozen, set(frozen)))
@@ -911,28 +1056,6 @@ def _check_no_shared_memory(params: Iterable[Tensor]) -> None:
             )
 
 
-def _running_statistics(block: nn.Module) -> list[Tensor]:
-    norms = [one for one in block.modules() if getattr(one, "track_running_stats", False)]
-    return [buffer for norm in norms for buffer in norm.buffers()]
-
-
-def _updating_statistics_once(forward: Callable) -> Callable:
-    """A recomputed BatchNorm would count each batch twice, so we undo its second update."""
-
-    def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # the compiler's own recompute updates nothing
-            return forward(block, *args, **kwargs)
-        is_recompute = _is_in_backward()
-        before = {buffer: buffer.clone() for buffer in _running_statistics(block)}
-        try:
-            return forward(block, *args, **kwargs)
-        finally:
-            for buffer, old in before.items():  # "selective" needs the same operators in both runs
-                buffer.data.copy_(old if is_recompute else buffer)
-
-    return run
-
-
 def _check_degrees(world: int, replicas: int, tp: int, ep: int) -> None:
     def refuse(asked: str, axis: str, ranks: int) -> NoReturn:
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
@@ -945,7 +1068,7 @@ def _check_degrees(world: int, replicas: int, tp: int, ep: int) -> None:
             refuse(f"replicas {replicas} x {axis} {degree}", axis, world // replicas)
 
 
-def _give_the_jobs_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
+def _set_timeout_of_the_job(groups: Iterable[dist.ProcessGroup]) -> None:
     """A new group has the backend's default timeout, which is up to 30 minutes."""
     world: Any = dist.group.WORLD
     options = getattr(world._get_backend(world._device_types[0]), "options", None)  # all private
@@ -976,10 +1099,9 @@ def _check_expert_widths(unit: nn.Module, shards: int) -> None:
             )
 
 
-def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
-    """Finds the blocks, and refuses a weight that is in two units: it would become two weights."""
+def _check_no_weight_is_in_two_units(model: nn.Module, units: list[nn.Module]) -> None:
+    """Each unit would shard such a weight for itself, and so it would become two weights."""
     _check_no_shared_memory(model.parameters())
-    units = find_blocks(model, blocks)
     units_of = defaultdict(list)  # a module that is in no block is the root's
     for unit in units:
         for module in unit.modules():
@@ -995,4 +1117,3 @@ def _find_units(model: nn.Module, blocks: Choice) -> list[nn.Module]:
                 raise ValueError(
                     f"{first_name} and {name} are tied, so choose blocks that hold both"
                 )
-    return units

@@ -1,8 +1,8 @@
 """The proof that the layout never changes the maths.
 
-A layout is a way to spread training over ranks, such as DDP or FSDP2 with two replicas. The first
-test is the whole idea, for one layout. The rest of the file makes the same comparison for all the
-others, through train.py's own code and on awkward data.
+This file assumes lessons 1 to 15. A layout is a way to spread training over ranks, such as DDP, or
+FSDP2 with two replicas. The first test is the whole idea, for one layout. `check` then makes the
+same comparison for any layout, through train.py's own code and on awkward data.
 """
 
 import pytest
@@ -28,7 +28,7 @@ def test_two_ranks_under_fsdp2_get_the_gradients_of_one_process():
         for name, parameter in model.named_parameters():
             # The ranks add numbers up in another order, so the last bits differ. "Equal" means that
             # the difference is at most 1e-5 of the gradient, in L2 norm. The 1e-8 allows for a
-            # gradient of zero. A wrong divisor, or a lost token, is off by far more than that.
+            # gradient of zero. fp32 rounds to about 1e-7, and a lost token is off by 1e-2 or so.
             difference = (gradients[name] - parameter.grad).norm()
             assert difference <= 1e-5 * parameter.grad.norm() + 1e-8, name
 
@@ -53,35 +53,63 @@ def same_start():
 
 # The same comparison, for any layout
 #
-# `one_process` trains with nothing but torch, and `in_layout` trains with train.py. Both are at the
-# top of tests/helpers.py, since the tests on GPUs use them too. `check` insists that they agree on
-# the first gradients, on each step's loss and norm, and on the final weights.
+# `one_process` takes two steps with nothing but torch, and `in_layout` takes them with train.py.
+# Both are at the top of tests/helpers.py, since the tests on GPUs use them too.
 #
-# The sizes are awkward on purpose. Seven sequences and a vocabulary of 67 divide evenly over none
-# of our rank counts. The sequences have different numbers of valid labels, and two have none. The
-# optimizer is SGD, because Adam would hide a gradient that is wrong by a constant factor.
+# The sizes are awkward on purpose. A batch has 7 sequences, so the ranks get unequal shares of it.
+# The embedding has 67 rows, so they get unequal shards. The sequences have different amounts of
+# padding, and two are nothing but padding.
+#
+# The optimizer is SGD. Adam divides a gradient by its own size, so under Adam, a gradient that is
+# wrong by a constant factor would still give the right weights.
 
 
 def check(ranks, layout, scene=None, tolerance=1e-5):
+    """`layout` is train.py's flags. With no --strategy, it is FSDP2.
+
+    A `scene` sets up a special case. With "idle experts", both sides send no token to some of the
+    experts. With "wrong scale", the layout's side alone multiplies its gradients by 1.0001.
+    """
     results = launch(ranks, in_layout, layout, scene)
-    got, expected = results[0], one_process(*results[0]["model"], scene)
+    got = results[0]  # rank 0 has gathered the full tensors
+    shape, balance = got["model"]  # the settings of the model that those flags ask for
+    expected = one_process(shape, balance, scene)
+
+    # Both sides start from exactly the same weights.
     torch.testing.assert_close(got["start"], expected["start"], rtol=0, atol=0)
-    # If a token went to another expert, the gradients would differ for no fault of the layout.
-    assert {k: v for result in results for k, v in result["routes"].items()} == expected["routes"]
+    check_routes(results, expected)
+    # The first step's gradients are equal. `assert_same` has the formula of the first test.
     assert_same(got["gradients"], expected["gradients"], tolerance)
+    # In each step, all ranks report the same loss and gradient norm, and those are one process's.
     assert all(result["steps"] == got["steps"] for result in results), "the ranks disagree"
     torch.testing.assert_close(got["steps"], expected["steps"], rtol=tolerance, atol=0)
+    # Both sides end with the same weights.
     assert_same(got["end"], expected["end"], tolerance)
 
 
-# Every layout
+def check_routes(results, expected):
+    """For a mixture of experts (lesson 18), in which each token goes to its best-scoring experts.
+
+    If two scores are nearly equal, rounding can send a token to another expert. The gradients would
+    then differ, though the layout has no bug. This check tells such bad luck from a real failure.
+    """
+    routes = {}
+    for result in results:  # each rank knows the routes of its own sequences
+        routes |= result["routes"]
+    assert routes == expected["routes"]
+
+
+# You can stop here. Next come lists of layouts for `check`, then proof that `check` can fail, and
+# last a count of what each layout sends.
+#
+# Every layout. `python train.py --help` explains the flags.
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy(ranks, strategy):
-    model = "--tie-embeddings" if ranks in (1, 3) else "--layers 3"
-    check(ranks, f"--strategy {strategy} {model}")
+    variant = "--tie-embeddings" if ranks in (1, 3) else "--layers 3"
+    check(ranks, f"--strategy {strategy} {variant}")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +147,9 @@ def test_recompute(strategy, mode):
     check(2, f"--strategy {strategy} --recompute {mode} --tie-embeddings")
 
 
-COMPILE = "--compile --compile-backend aot_eager"  # inductor has one test, in tests/test_train.py
+# torch.compile's usual backend, inductor, takes a minute to generate its kernels, so only
+# tests/test_train.py runs it. This backend traces the model in the same way, but generates none.
+COMPILE = "--compile --compile-backend aot_eager"
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -185,7 +215,8 @@ def test_ranks_whose_experts_get_no_tokens(layout):
 @pytest.mark.parametrize(("dtype", "tolerance"), LOW_PRECISION)
 @pytest.mark.parametrize("layout", ["--replicas 2", "--sequence-parallel"])
 def test_experts_in_low_precision(layout, dtype, tolerance):
-    # Every token visits every expert, so rounding can't change a route.
+    # 16 bits round so coarsely that a token might go to other experts than in one process. But MOE
+    # has 4 experts, so with --top-k 4, every token goes to all of them.
     layout += f" {MOE} --top-k 4 --tp 2 --ep 2 --dtype {dtype} --reduce-dtype {dtype}"
     check(4, layout, tolerance=tolerance)
 
@@ -206,7 +237,9 @@ def test_idle_experts_in_bfloat16(layout):
     [
         ("--strategy ddp", "wrong scale", "embed.weight"),
         ("--strategy fsdp2", "wrong scale", "embed.weight"),
-        (f"{MOE} --ep 2 --expert-divide-factor 1", None, "experts.gate"),  # FSDP's own default
+        # An expert sees the tokens of both ranks, so its gradient must be divided by 2. FSDP alone
+        # would divide by the number of ranks that have this expert, which is 1.
+        (f"{MOE} --ep 2 --expert-divide-factor 1", None, "experts.gate"),
     ],
 )
 def test_control_a_wrong_scale_is_caught(layout, scene, culprit):
@@ -230,15 +263,23 @@ def count_collectives(layouts):
 
 
 def test_collectives_in_each_sync_mode():
-    # 3 micro-batches and 3 units, of which the root is gathered once a pass and the others twice.
-    # DDP and ZeRO-1 and -2 have one bucket.
+    # Each of 4 ranks gets 3 of the 12 sequences, and runs them as 3 micro-batches.
+    #
+    # Under FSDP, the model has 3 units: its 2 blocks, and the root, which is all the other weights.
+    # In one micro-batch, a block is all-gathered twice: for forward and for backward. The root
+    # stays unsharded in between, so it needs only one. That makes 3 x (2 + 2 + 1) = 15. zero.py
+    # keeps the last block unsharded too, which makes 3 x (2 + 1 + 1) = 12.
+    #
+    # Under DDP and ZeRO stages 1 and 2, all the gradients fit in one bucket, so each sync is a
+    # single collective.
+    #
     # The columns are all-gathers, reduce-scatters, all-reduces and all-to-alls.
     expected = {
         "--strategy ddp --grad-sync every": (0, 0, 3, 0),
         "--strategy ddp": (0, 0, 1, 0),
         "--strategy zero1": (1, 1, 0, 0),
         "--strategy zero2": (1, 3, 0, 0),
-        "--strategy zero3": (12, 9, 0, 0),  # its last block is gathered once too
+        "--strategy zero3": (12, 9, 0, 0),
         "--strategy zero3 --grad-sync last": (12, 3, 0, 0),
         "--strategy zero3 --no-reshard-after-forward": (9, 9, 0, 0),
         "--strategy fsdp1 --replicas 2": (15, 9, 9, 0),

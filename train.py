@@ -1,21 +1,29 @@
 """Trains a small transformer in any layout. This is where the other files meet.
 
     torchrun --nproc-per-node 2 train.py                        # FSDP2
+    torchrun --nproc-per-node 2 train.py --strategy zero2       # or ddp, zero1, zero3, fsdp1
     torchrun --nproc-per-node 4 train.py --replicas 2           # HSDP
-    torchrun --nproc-per-node 4 train.py --experts 4 --tp 2 --ep 2
 
-From the top: `train` is the loop, `Job.step` is one optimizer step, and `build_model` and
-`apply_strategy` apply the techniques in order. You can stop there. The flags, the printing,
-and how a run starts, resumes and stops are in the folder chores/, which you need not read.
+This file assumes lessons 1 to 15. It is lesson 15's script, with flags that choose the layout.
 
 A layout is a way to spread the work over the ranks, and it never changes the maths. With one seed,
-every layout starts from the same weights, sees the same batches and gets the same gradients.
-(Only dropout's random masks differ.)
+every layout starts from the same weights and sees the same batches. Without dropout, whose masks
+are random, every layout also gets the same gradients, up to rounding. The main part of a layout is
+its strategy, which is the technique that averages the gradients: DDP, a stage of ZeRO, or FSDP.
+
+The three functions that matter are `train`, which is the loop, `Job.step`, which is one optimizer
+step, and `build_model`, which applies the techniques. Throughout, `config` holds the flags, so that
+`--batch-size` is `config.batch_size`. The modules from the folder chores/ read the flags, print,
+and check for bad input. You need not open them.
+
+A few lines serve tensor parallelism (--tp) and models with experts (--experts), which come in
+lessons 16 to 18. Without those flags they do nothing, and their code is at the end of this file.
 """
 
-from chores import ctrl_c  # noqa: F401 (it must come before torch)
+from chores import ctrl_c  # noqa: F401 (keeps Ctrl-C quiet while torch loads, so it comes first)
 
 # isort: split
+import functools
 import math
 import time
 import zlib
@@ -36,45 +44,68 @@ import model as toy
 import model_parallel
 import parallel
 import zero
-from chores import errors, flags, reading, report, resuming, saving, starting, stopping
+from chores import errors, flags, report, resuming, saving, starting, stopping
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    # `start` reads the flags and the data, picks this rank's device, and connects the ranks. With
+    # --resume, it also finds the checkpoint to go on from.
+    with errors.error_exits(), starting.start(argv) as (config, corpus, where, resume_from):
+        with errors.checking_input():  # turns a bad flag's exception into a one-line message
+            job = build_job(config, where, resume_from=resume_from)
+            flags.check_corpus(config, corpus)
+        describe(job, corpus)
+        train(job, corpus, resume_from)
 
 
 def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> None:
-    config, model = job.config, job.model
-    settings = saving.settings_of(config, corpus, job.dtype)
-    done, seen = 0, 0  # the steps that are done, and the sequences that they have trained on
+    config = job.config
+    # `seen` counts the sequences that we have trained on, and so is our place in the data. We can't
+    # work it out from the step, because a run may resume with another batch size.
+    steps_done, seen = 0, 0
     if resume_from:
-        done, seen = resume(job, resume_from, settings)
-    dtype_name = config.dtype_on(job.device.type)
-    divergence = stopping.Divergence(config.steps, dtype_name, job.loss_scale, config.out)
+        steps_done, seen = resume(job, corpus, resume_from)
+    divergence = watch_for_divergence(job)
+
     with (
         stopping.on_signals(job.device) as vote_to_stop,
-        report.step_log(config, job.device, done) as log,
+        report.step_log(config, job.device, steps_done) as log,
     ):
-        for step in range(done + 1, config.steps + 1):
-            with report.profile(config, step, done):
+        for step in range(steps_done + 1, config.steps + 1):
+            with report.profile(config, step, steps_done):  # does nothing without --profile
                 start = time.perf_counter()
                 # Every rank makes the same global batch, and `job.step` takes this rank's part.
                 batch = corpus.batch_after(seen, config.batch_size, config.seed)
                 metrics = job.step(step, batch)
-                # A signal to stop may reach only one rank, so the ranks vote, by an all-reduce. To
-                # read its result makes the host wait for the device, so the time below is true.
+
+                # Ctrl-C or a cluster's scheduler may ask us to stop, by a signal. That signal may
+                # reach only one rank. If that rank stopped alone, the others would hang in their
+                # next collective. So a rank only notes the signal, and here all ranks vote, by an
+                # all-reduce. If any rank has had a signal, all ranks stop after this step.
                 must_stop = vote_to_stop()
+
+                # On a GPU, the host runs ahead of the device (lesson 2), so a clock on the host can
+                # stop too early. Not here: the vote's all-reduce was queued behind the step's work,
+                # and `vote_to_stop` has waited for its result. So the device has finished the step.
                 metrics["seconds"] = time.perf_counter() - start
+
             seen += config.batch_size
             metrics["epoch"] = seen / corpus.sequences_in_epoch
             if config.eval_batches and config.is_due(step, config.eval_every):
-                metrics["validation_loss"] = report.validate(config, corpus, model, job.batch_loss)
+                metrics["validation_loss"] = validate(job, corpus)
             log(metrics)
 
+            # A step whose gradient has an inf or a NaN skips its update. Except in float16, where
+            # that is normal now and then, it means that the weights may be ruined. So we don't save
+            # after such a step, and after ten of them in a row, `check` ends the run.
             is_finite = divergence.check(step, metrics["loss"], metrics["skipped"])
-            if config.out and is_finite and (must_stop or config.is_due(step, config.save_every)):
-                settings["sequences_seen"] = seen
-                saving.save(config, step, model, job.optimizer, job.loss_scale, settings)
+            wants_to_save = must_stop or config.is_due(step, config.save_every)
+            if config.out and wants_to_save and is_finite:  # `out` is the folder for checkpoints
+                save(job, corpus, step, seen)
             if must_stop:
                 stopping.say_stopped(config, step, is_finite)
                 return
-    finish(job, corpus, done)
+    finish(job, corpus, steps_done)  # exports the weights, and prints a sample of generated text
 
 
 # One step
@@ -86,23 +117,28 @@ class Job:
 
     config: flags.Config
     device: torch.device
+    # Forward and backward may compute in 16 bits, which is faster. They then use 16-bit copies of
+    # the weights. The optimizer always updates the originals, which have 32 bits.
     dtype: torch.dtype
     meshes: parallel.Meshes
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    loss_scale: accumulate.LossScale | None  # for fp16
-    cross_entropy: Callable[..., Tensor]  # `summed_cross_entropy`, which may be compiled
+    # In float16, tiny gradients would round to 0. So `loss_scale` multiplies the loss by a large
+    # number before backward, and we divide the gradients by it afterwards. Other dtypes need none.
+    loss_scale: accumulate.LossScale | None
+    cross_entropy: Callable[..., Tensor]  # F.cross_entropy with reduction="sum", in less memory
     parameter_count: int
-    expert_counts: list[Tensor] = field(default_factory=list)  # of this step, for the log
 
     def step(self, step: int, batch: Mapping[str, Tensor]) -> dict[str, Any]:
         """One optimizer step on the global batch, which is all ranks' data. Returns its metrics."""
-        config, group = self.config, self.meshes.batch_group
+        config = self.config
+        group = self.meshes.batch_group  # the ranks that split the batch: without --tp, all
         seed_dropout(config, step, group)
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = learning_rate(config, step)
 
-        # Forward and backward on each micro-batch, then clip, then update.
+        # Forward and backward on each micro-batch, then clip, then update. We send no gradient
+        # here. The hooks of DDP, zero.py or FSDP do that during backward.
         result = accumulate.train_step(
             self.model,
             self.optimizer,
@@ -110,57 +146,47 @@ class Job:
             self.summed_loss,
             group=group,
             sync=sync_mode(config),
-            max_norm=config.clip or math.inf,
+            max_norm=config.clip or math.inf,  # --clip 0 turns clipping off
             loss_scale=self.loss_scale,
         )
 
+        # `result` has the loss, the gradient's norm, and whether the update was skipped.
         metrics = {"step": step, **asdict(result), "lr": learning_rate(config, step)}
-        if self.expert_counts:
-            metrics["expert_load"] = report.expert_load(self.expert_counts, group)
-            self.expert_counts.clear()
         if self.loss_scale:
             metrics["loss_scale"] = self.loss_scale.value
         return metrics
 
     def micro_batches(self, batch: Mapping[str, Tensor]) -> list[Any]:
         """This rank's sequences of the global batch, in micro-batches, on its device."""
-        size, group = self.config.micro_batch_size, self.meshes.batch_group
-        # The ranks compared their data at the start of the run, so we need no check in each step.
         mine = accumulate.split_batch(
-            batch, size, group, same_size=self.config.compile, check=False
+            batch,
+            self.config.micro_batch_size,
+            self.meshes.batch_group,
+            same_size=self.config.compile,  # torch.compile would compile again for each new size
+            check=False,  # `start` has already checked that all ranks have the same data
         )
         return device.to_device(mine, self.device, non_blocking=True)
 
     def summed_loss(self, micro: Mapping[str, Tensor]) -> Tensor:
-        """The sum of the tokens' losses, which `train_step` turns into a mean over all tokens."""
-        with model_parallel.sharded_logits(self.model):  # under tp, no rank holds all the logits
-            logits, routing = self.forward(micro["inputs"])
-        loss = self.cross_entropy(logits, micro["labels"], overwrite=True)
-        # With --experts, a block has several MLPs, and a router picks a few for each token. In
-        # training, an extra loss keeps the router from always picking the same ones.
-        if routing is not None and self.model.training:
-            tokens = (micro["labels"] != accumulate.IGNORE).sum(1)  # in each sequence
-            loss = loss + self.config.balance * (routing.imbalance * tokens).sum()
-            is_real = (tokens > 0)[:, None, None]  # a masked sequence doesn't count
-            self.expert_counts.append((routing.counts * is_real).sum(0))
-        return loss
-
-    def batch_loss(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """The same sum over a whole global batch, for validation."""
-        mine = sum(map(self.summed_loss, self.micro_batches(batch)))
-        return device.all_reduce(mine, group=self.meshes.batch_group)
+        """The sum of the tokens' losses. As in lesson 5, `train_step` divides by their number."""
+        logits, _ = self.forward(micro["inputs"])
+        return self.cross_entropy(logits, micro["labels"])
 
     def forward(self, inputs: Tensor) -> Any:
         inputs = inputs.to(self.device)
-        # ZeRO-3 and FSDP cast the weights as they all-gather them. The others need autocast.
-        if self.dtype == torch.float32 or self.config.strategy in flags.SHARDS_WEIGHTS:
+        if self.dtype == torch.float32:
+            return self.model(inputs)
+        # We need 16-bit copies of the weights. A strategy that shards the weights makes copies
+        # anyway, when it all-gathers them, and it casts those to `dtype` on the way. Under the
+        # other strategies, torch's autocast makes the copies.
+        if self.config.strategy in flags.SHARDS_WEIGHTS:
             return self.model(inputs)
         with torch.autocast(self.device.type, self.dtype):
             return self.model(inputs)
 
 
 def learning_rate(config: flags.Config, step: int) -> float:
-    """A linear warm-up, and then a cosine down to a tenth.
+    """Rises in a line from 0 to --lr, and then falls along a cosine to a tenth of that.
 
     The rate follows from the step alone, so a checkpoint needs no state of a scheduler.
     """
@@ -171,32 +197,80 @@ def learning_rate(config: flags.Config, step: int) -> float:
 
 
 def sync_mode(config: flags.Config) -> str:
-    """Which of a step's micro-batches reduce their gradients, unless --grad-sync says.
+    """Says in which of a step's micro-batches the ranks average their gradients.
 
-    To reduce only after the last micro-batch sends least, as lesson 5's `no_sync` does. But until
-    then, a rank must add up full gradients. So we put a reduction off only where that takes no more
-    memory, or where we must. Lesson 21 has the three modes.
+    With "every", they do so in every backward. With "last", they use lesson 5's `no_sync`, and
+    average only in the last backward. That sends less, but until then each rank must hold full
+    gradients. So we take "last" for the strategies that have memory for full gradients anyway.
     """
-    if config.grad_sync:
+    if config.grad_sync:  # --grad-sync overrules us
         return config.grad_sync
+    if config.strategy in ("single", "ddp", "zero1"):
+        return "last"
     if config.strategy == "fsdp2" and config.replicas > 1:
-        return "replicas-last"  # HSDP's all-reduce can wait, since the shards add up meanwhile
-    if config.strategy == "fsdp1" and config.offload:
-        return "last"  # we must: FSDP1 would keep its latest reduction, and lose the earlier ones
-    if config.shards_weights or config.strategy == "zero2":
-        return "every"  # these keep no full gradients
-    return "last"  # DDP and stage 1 hold full gradients anyway
+        # HSDP, as in lesson 9: reduce-scatter in every backward, and all-reduce only in the last.
+        return "replicas-last"
+    if config.strategy == "fsdp1":
+        return sync_mode_of_fsdp1(config)  # usually "every", but two of its options need "last"
+    return "every"  # zero2, zero3 and fsdp2 exist so as not to hold full gradients
 
 
 def seed_dropout(config: flags.Config, step: int, batch_group: dist.ProcessGroup) -> None:
-    """Seeds from the step, so that a checkpoint needs no generator state."""
-    # Tensor-parallel ranks have the same tokens and must drop the same features, so they share a
-    # seed. Under sequence parallelism, each of them has its own tokens again.
-    stream = device.rank() if config.sequence_parallel else batch_group.rank()
-    torch.manual_seed(zlib.crc32(f"{config.seed} {step} {stream}".encode()))
+    """Seeds torch's random generator anew in each step, from --seed, the step and the rank.
+
+    A run that resumes in the same layout then draws the same dropout masks as an unbroken run, and
+    no checkpoint need store the generator's state. The rank in the seed gives each its own masks.
+    """
+    rank = rank_for_dropout(config, batch_group)
+    torch.manual_seed(zlib.crc32(f"{config.seed} {step} {rank}".encode()))  # a hash of the three
 
 
-# The wiring
+# Building the model and the optimizer
+
+
+def build_job(
+    config: flags.Config,
+    where: torch.device,
+    *,
+    resume_from: Path | None = None,
+    meshes: parallel.Meshes | None = None,  # to reuse those of an earlier job
+) -> Job:
+    """Follows lesson 15: a model on the meta device, then sharding, then values, then Adam."""
+    flags.check_layout(config, device.world_size(), where.type)
+    # `weights` is usually None, and the model then gets random ones. With --init-from FILE, it is
+    # that file's weights. With --resume, it is zeros, which are quick to make and soon overwritten.
+    weights = starting.first_weights(config, resume_from)
+    model, materialize = device.deferred(
+        lambda: toy.Transformer(config.shape),  # `toy` is model.py
+        where,
+        seed=config.seed,
+        weights=weights,
+        offload=config.offload,  # --offload keeps the shards in the CPU's memory
+    )
+    flags.check_memory(config, count_parameters(model), device.world_size(), where)
+    return job_from_meta_model(config, where, model, materialize, meshes)
+
+
+def job_from_meta_model(
+    config: flags.Config,
+    where: torch.device,
+    model: nn.Module,
+    materialize: Callable[..., None],
+    meshes: parallel.Meshes | None = None,
+) -> Job:
+    """The second half of `build_job`, which a tool can call with a meta model of its own."""
+    meshes = meshes or build_meshes(config, where)
+    dtype = getattr(torch, config.dtype_on(where.type))  # from a name such as "bfloat16"
+    count = count_parameters(model)  # now, since under FSDP1 a rank would count only its shards
+    model = build_model(config, model, meshes, dtype, materialize)
+    # The optimizer comes after the sharding, so that the parameters that it gets are the shards.
+    optimizer = build_optimizer(config, model, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
+    loss_scale = accumulate.LossScale() if dtype == torch.float16 else None
+    cross_entropy = build_cross_entropy(config)
+    job_class = JobWithTpOrExperts if config.tp > 1 or config.experts else Job
+    return job_class(
+        config, where, dtype, meshes, model, optimizer, loss_scale, cross_entropy, count
+    )
 
 
 def build_model(
@@ -206,43 +280,22 @@ def build_model(
     dtype: torch.dtype,
     materialize: Callable[..., None],
 ) -> nn.Module:
-    """Takes a model on the meta device, which has shapes but no memory, to one ready to train."""
-    # 1. Split the computation: tensor parallelism (tp) and expert parallelism (ep).
-    if meshes.tp:
-        plan = toy.TP_PLAN | (toy.TP_PLAN_MOE if config.experts else toy.TP_PLAN_MLP)
-        model_parallel.apply_tp(  # test_parallel.py is this plan's check
-            model, meshes.tp, plan, sequence_parallel=config.sequence_parallel, check=False
-        )
-    if meshes.ep:
-        model_parallel.apply_ep(model, meshes.ep, toy.EXPERTS)
+    """Takes a model on the meta device, which has shapes but no memory, to one ready to train.
 
-    # 2. Recompute and compile. The top of parallel.py gives the reasons for this order.
-    if config.recompute == "selective":
-        parts = ["layers.*.attention", toy.EXPERTS] if config.experts else None
-        parallel.apply_recompute(model, "selective", blocks=parts)
-    if config.compile:
-        mode = None if config.compile_mode == "default" else config.compile_mode
-        parallel.apply_compile(model, mode=mode, backend=config.compile_backend)
-    if config.recompute in ("full", "reentrant"):
-        parallel.apply_recompute(model, config.recompute)
+    `materialize` gives memory and values to the model's meta tensors. Before sharding, those are
+    the full weights. After sharding, they are only this rank's shards. So where we can, we shard
+    first, and then no rank ever holds the whole model.
+    """
+    apply_model_parallelism(config, model, meshes)  # for --tp and --experts
+    apply_recompute_and_compile(config, model)  # for --recompute (lesson 12) and --compile
 
-    # 3. Split the batch: data parallelism, which may shard the weights too.
-    return apply_strategy(config, model, meshes, dtype, materialize)
-
-
-def apply_strategy(
-    config: flags.Config,
-    model: nn.Module,
-    meshes: parallel.Meshes,
-    dtype: torch.dtype,
-    materialize: Callable[..., None],
-) -> nn.Module:
-    """`materialize` gives memory and values to all that this rank holds, so it follows sharding."""
     match config.strategy:
-        case "single" | "zero1" | "zero2":  # these ZeRO stages are in `build_optimizer`
+        case "single":  # one process
+            materialize(model)
+        case "zero1" | "zero2":  # these keep full weights. Their work is in `build_optimizer`.
             materialize(model)
         case "ddp":
-            materialize(model)
+            materialize(model)  # first, as DDP begins by copying rank 0's values to all ranks
             model = parallel.apply_ddp(
                 model, find_unused=config.find_unused, sync_buffers=config.sync_buffers
             )
@@ -255,119 +308,207 @@ def apply_strategy(
                 reshard_after_forward=config.reshard_after_forward,
             )
             materialize(model)
-        case "fsdp2":  # with replicas in the mesh, this is HSDP
-            shard_with_fsdp2(config, model, meshes, dtype)
-            materialize(model)
-        case "fsdp1":  # it can shard only real values, so it materializes each block as it goes
-            model = parallel.apply_fsdp1(
-                model,
-                meshes.data,
-                sharding=config.fsdp1_sharding,
-                dtype=dtype,
-                reduce_dtype=getattr(torch, config.reduce_dtype),
-                backward_prefetch=config.fsdp1_prefetch,
-                limit_all_gathers=config.limit_all_gathers,
-                use_orig_params=config.use_orig_params,
-                offload=config.offload,
-                materialize=materialize,
+        case "fsdp2":  # if the mesh has replicas, this is HSDP
+            shard_experts(config, model, meshes, dtype)  # for --experts
+            options = fsdp2_options(config, dtype)
+            # Our model uses every weight in every forward, so FSDP needn't look for unused ones.
+            parallel.apply_fsdp2(model, meshes.data, find_unused=False, **options)
+            parallel.apply_prefetch(
+                model, forward=config.forward_prefetch, backward=config.backward_prefetch
             )
+            materialize(model)
+        case "fsdp1":
+            # FSDP1 can't shard a meta tensor. So we hand it `materialize`, and it goes through the
+            # blocks one at a time: it materializes a block in full, and shards it at once.
+            options = fsdp1_options(config, dtype)
+            model = parallel.apply_fsdp1(model, meshes.data, materialize=materialize, **options)
     return model
-
-
-def shard_with_fsdp2(
-    config: flags.Config, model: nn.Module, meshes: parallel.Meshes, dtype: torch.dtype
-) -> None:
-    options: dict[str, Any] = {
-        "dtype": dtype,
-        "reduce_dtype": getattr(torch, config.reduce_dtype),
-        "offload": config.offload,
-        "reshard_after_forward": config.reshard_after_forward,
-    }
-    if meshes.expert_data:  # under tp or ep, experts have a mesh of their own
-        # An expert's gradient is a sum over all ranks' tokens, so it has its own divisor, as in
-        # lesson 18. The docstring of `apply_expert_fsdp` explains that, and the PREMUL_SUM patch.
-        parallel.apply_expert_fsdp(
-            model,
-            meshes.expert_data,
-            toy.EXPERTS,
-            divide_factor=config.expert_divide_factor,
-            force_sum=config.force_sum,
-            **options,
-        )
-        if not config.force_sum and "nccl" not in dist.get_backend_config():
-            device.patch_premul_sum()
-    parallel.apply_fsdp2(model, meshes.data, find_unused=False, **options)  # ours uses every weight
-    parallel.apply_prefetch(
-        model, forward=config.forward_prefetch, backward=config.backward_prefetch
-    )
 
 
 def build_optimizer(
     config: flags.Config, model: nn.Module, kind: Callable[..., Any], **settings: Any
 ) -> torch.optim.Optimizer:
-    # Weight decay applies to all but the norms. We find norms by name, because FSDP1 makes every
-    # parameter 1-D.
+    # As is usual, the weights of the normalization layers get no weight decay. Most code tells them
+    # apart by their being 1-D. We go by their names, because FSDP1 makes every parameter 1-D.
     decayed = [p for name, p in model.named_parameters() if "norm" not in name]
     norms = [p for name, p in model.named_parameters() if "norm" in name]
     groups = [{"params": decayed, "weight_decay": config.weight_decay}]
     if norms:
         groups.append({"params": norms, "weight_decay": 0.0})
     if config.strategy in ("zero1", "zero2"):
+        # This optimizer keeps state for our shards alone. It also puts hooks on the weights, which
+        # reduce-scatter the gradients. For stage 1, `sync_mode` lets them send only once a step.
         stage = 1 if config.strategy == "zero1" else 2
         return zero.ZeroOptimizer(groups, kind, stage, model=model, lr=config.lr, **settings)
     return kind(groups, lr=config.lr, **settings)
 
 
-def build_job(
-    config: flags.Config,
-    where: torch.device,
-    *,
-    meshes: parallel.Meshes | None = None,  # of an earlier job that has the same layout
-    resumes: bool = False,
-    dry_run: bool = False,
-) -> Job:
-    """Raises ValueError for a layout that can't work. A dry run's model gets no memory."""
-    flags.check_layout(config, device.world_size(), where.type)
-    meshes = meshes or parallel.build_meshes(
+# You can stop here. What follows is the code for lessons 16 to 18, and then small helpers.
+#
+# Tensor parallelism (tp), and a mixture of experts with expert parallelism (ep)
+#
+#     torchrun --nproc-per-node 4 train.py --experts 4 --tp 2 --ep 2
+
+
+@dataclass
+class JobWithTpOrExperts(Job):
+    expert_counts: list[Tensor] = field(default_factory=list)  # of this step, for the log
+
+    def step(self, step: int, batch: Mapping[str, Tensor]) -> dict[str, Any]:
+        metrics = super().step(step, batch)
+        if self.expert_counts:
+            metrics["expert_load"] = report.expert_load(self.expert_counts, self.meshes.batch_group)
+            self.expert_counts.clear()
+        return metrics
+
+    def summed_loss(self, micro: Mapping[str, Tensor]) -> Tensor:
+        # Under tp, each rank has the logits of only a part of the vocabulary. We leave them split,
+        # since our cross-entropy can work on those parts (lesson 24).
+        with model_parallel.sharded_logits(self.model):
+            logits, routing = self.forward(micro["inputs"])
+        loss = self.cross_entropy(logits, micro["labels"])
+
+        # In training, a balance loss keeps the router from always picking the same experts. There
+        # is one for each sequence. Our loss is a sum over tokens, so we count it once for each.
+        if routing is not None and self.model.training:
+            tokens = (micro["labels"] != accumulate.IGNORE).sum(1)  # in each sequence
+            loss = loss + self.config.balance * (routing.imbalance * tokens).sum()
+            is_real = (tokens > 0)[:, None, None]  # a masked sequence doesn't count
+            self.expert_counts.append((routing.counts * is_real).sum(0))
+        return loss
+
+
+def apply_model_parallelism(
+    config: flags.Config, model: nn.Module, meshes: parallel.Meshes
+) -> None:
+    if meshes.tp:
+        plan = toy.TP_PLAN | (toy.TP_PLAN_MOE if config.experts else toy.TP_PLAN_MLP)
+        model_parallel.apply_tp(  # test_parallel.py is this plan's check
+            model, meshes.tp, plan, sequence_parallel=config.sequence_parallel, check=False
+        )
+    if meshes.ep:
+        model_parallel.apply_ep(model, meshes.ep, toy.EXPERTS)
+
+
+def shard_experts(
+    config: flags.Config, model: nn.Module, meshes: parallel.Meshes, dtype: torch.dtype
+) -> None:
+    """Under tp or ep, FSDP2 must shard the experts over a mesh of their own."""
+    if not meshes.expert_data:
+        return
+    # An expert's gradient is a sum over all ranks' tokens, so it has its own divisor, as in
+    # lesson 18. The docstring of `apply_expert_fsdp` explains that, and the PREMUL_SUM patch.
+    parallel.apply_expert_fsdp(
+        model,
+        meshes.expert_data,
+        toy.EXPERTS,
+        divide_factor=config.expert_divide_factor,
+        force_sum=config.force_sum,
+        **fsdp2_options(config, dtype),
+    )
+    if not config.force_sum and "nccl" not in dist.get_backend_config():
+        device.patch_premul_sum()
+
+
+def rank_for_dropout(config: flags.Config, batch_group: dist.ProcessGroup) -> int:
+    """A number that ranks share if they have the same tokens, as they must drop the same features.
+
+    The ranks of a tp group have the same tokens, and the same rank in their batch groups. But under
+    sequence parallelism, each of them has tokens of its own again.
+    """
+    return device.rank() if config.sequence_parallel else batch_group.rank()
+
+
+# From the flags to the library's arguments
+
+
+def build_meshes(config: flags.Config, where: torch.device) -> parallel.Meshes:
+    return parallel.build_meshes(
         where.type, replicas=config.replicas, tp=config.tp, ep=config.ep, experts=config.experts > 0
     )
-    dtype = getattr(torch, config.dtype_on(where.type))
-    model, materialize = device.deferred(
-        lambda: toy.Transformer(config.shape),
-        where,
-        seed=config.seed,
-        weights=None if dry_run else first_weights(config, resumes),
-        offload=config.offload,
-    )
-    count = sum(parameter.numel() for parameter in model.parameters())
-    if dry_run:
-        wrapped = build_model(config, model, meshes, dtype, materialize=lambda _: None)
-    else:
-        flags.check_memory(config, count, device.world_size(), where)
-        wrapped = build_model(config, model, meshes, dtype, materialize)
-    optimizer = build_optimizer(config, wrapped, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
-    loss_scale = accumulate.LossScale() if dtype == torch.float16 else None
-    cross_entropy: Callable[..., Tensor] = model_parallel.summed_cross_entropy
+
+
+def apply_recompute_and_compile(config: flags.Config, model: nn.Module) -> None:
+    """parallel.py gives the reasons for this order, under "The order of the steps"."""
+    if config.recompute == "selective":
+        parts = ["layers.*.attention", toy.EXPERTS] if config.experts else None
+        parallel.apply_recompute(model, "selective", blocks=parts)
     if config.compile:
-        cross_entropy = torch.compile(cross_entropy, backend=config.compile_backend)
-    return Job(config, where, dtype, meshes, wrapped, optimizer, loss_scale, cross_entropy, count)
+        mode = None if config.compile_mode == "default" else config.compile_mode
+        parallel.apply_compile(model, mode=mode, backend=config.compile_backend)
+    if config.recompute in ("full", "reentrant"):
+        parallel.apply_recompute(model, config.recompute)
 
 
-def first_weights(config: flags.Config, resumes: bool) -> dict[str, Tensor] | None:
-    """The state dict that the model starts from, or None if its weights are to be drawn."""
-    if resumes:  # drawing is slow, and the checkpoint will replace the weights, so zeros will do
-        with torch.device("meta"):
-            shapes = toy.Transformer(config.shape).state_dict()
-        return {name: torch.zeros(()).expand_as(tensor) for name, tensor in shapes.items()}
-    if config.init_from:
-        return reading.read_weights(config.init_from, config.shape)
-    return None
+def fsdp2_options(config: flags.Config, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "dtype": dtype,
+        "reduce_dtype": getattr(torch, config.reduce_dtype),
+        "offload": config.offload,
+        "reshard_after_forward": config.reshard_after_forward,
+    }
 
 
-# Before and after the loop
+def fsdp1_options(config: flags.Config, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "dtype": dtype,
+        "reduce_dtype": getattr(torch, config.reduce_dtype),
+        "offload": config.offload,
+        "sharding": config.fsdp1_sharding,
+        "backward_prefetch": config.fsdp1_prefetch,
+        "limit_all_gathers": config.limit_all_gathers,
+        "use_orig_params": config.use_orig_params,
+    }
 
 
-def resume(job: Job, path: Path, settings: Mapping[str, Any]) -> tuple[int, int]:
+def sync_mode_of_fsdp1(config: flags.Config) -> str:
+    if config.offload:  # FSDP1 would keep its latest reduction, and lose the earlier ones
+        return "last"
+    return "every" if config.shards_weights else "last"  # with NO_SHARD, FSDP1 is like DDP
+
+
+def build_cross_entropy(config: flags.Config) -> Callable[..., Tensor]:
+    function: Callable[..., Tensor] = model_parallel.summed_cross_entropy
+    if config.compile:
+        function = torch.compile(function, backend=config.compile_backend)
+    # Nothing else uses our logits, so backward may write their gradient over them.
+    return functools.partial(function, overwrite=True)
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+# Around the loop
+
+
+def describe(job: Job, corpus: data.Corpus) -> None:
+    sync = sync_mode(job.config)
+    report.describe(job.config, corpus, job.meshes, job.model, job.parameter_count, sync)
+
+
+def watch_for_divergence(job: Job) -> stopping.Divergence:
+    config = job.config
+    dtype_name = config.dtype_on(job.device.type)
+    return stopping.Divergence(config.steps, dtype_name, job.loss_scale, config.out)
+
+
+def validate(job: Job, corpus: data.Corpus) -> float:
+    """The mean loss of a held-out token."""
+
+    def summed_over_ranks(batch: Mapping[str, Tensor]) -> Tensor:
+        mine = sum(job.summed_loss(micro) for micro in job.micro_batches(batch))
+        return device.all_reduce(mine, group=job.meshes.batch_group)
+
+    return report.validate(job.config, corpus, job.model, summed_over_ranks)
+
+
+def save(job: Job, corpus: data.Corpus, step: int, seen: int) -> None:
+    settings = saving.settings_of(job.config, corpus, job.dtype) | {"sequences_seen": seen}
+    saving.save(job.config, step, job.model, job.optimizer, job.loss_scale, settings)
+
+
+def resume(job: Job, corpus: data.Corpus, path: Path) -> tuple[int, int]:
     """Loads a checkpoint. Returns how many steps are done, and how many sequences are seen."""
     config = job.config
     if config.strategy == "ddp":
@@ -375,33 +516,23 @@ def resume(job: Job, path: Path, settings: Mapping[str, Any]) -> tuple[int, int]
         # match an unbroken run bit for bit, we take one step now. The load then overwrites it.
         tokens = torch.zeros(config.batch_size, config.seq_len, dtype=torch.long)
         job.step(1, {"inputs": tokens, "labels": tokens})
+    settings = saving.settings_of(config, corpus, job.dtype)
     return resuming.load(
         path, config, job.model, job.optimizer, job.loss_scale, settings, learning_rate
     )
 
 
-def finish(job: Job, corpus: data.Corpus, done: int) -> None:
+def finish(job: Job, corpus: data.Corpus, steps_done: int) -> None:
     config, model = job.config, job.model
     if config.export:
         extra = {"is_text": corpus.is_text}  # scripts/use.py needs to know what a token is
         checkpoint.export(config.export, model, settings=asdict(config.shape), extra=extra)
         report.say(f"exported    {config.export}")
-    if config.eval_batches and done == config.steps:  # the run had no step left to validate
-        report.say(f"validation  loss {report.validate(config, corpus, model, job.batch_loss):.3f}")
+    if config.eval_batches and steps_done == config.steps:  # the run had no step left to validate
+        report.say(f"validation  loss {validate(job, corpus):.3f}")
     if config.sample_tokens:
         text = report.sample(config, corpus, model, job.forward)
         report.say("sample      " + text.replace("\n", "\n            "))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    with errors.error_exits(), starting.start(argv) as (config, corpus, where, resume_from):
-        with errors.checking_input():
-            job = build_job(config, where, resumes=resume_from is not None)
-            flags.check_corpus(config, corpus)
-        report.describe(
-            config, corpus, job.meshes, job.model, job.parameter_count, sync_mode(config)
-        )
-        train(job, corpus, resume_from)
 
 
 if __name__ == "__main__":

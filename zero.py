@@ -14,12 +14,12 @@ The code here adds three things to those lessons:
 1. Buckets. Many weights share one collective, which saves latency, as in lesson 4.
 2. Overlap. We start a collective, go on computing, and wait for it later, as in lesson 2.
 3. An ordinary `.grad`. The lessons gave the mean gradient to a separate tensor, where torch's own
-   `clip_grad_norm_` and GradScaler would never find it. Here, backward leaves this rank's shard of
-   the mean gradient in the parameter's own `.grad`, as a DTensor. So an ordinary loop works.
+   `clip_grad_norm_` would never find it. Here, backward leaves this rank's shard of the mean
+   gradient in the parameter's own `.grad`, as a DTensor. So an ordinary loop works.
 
-To read such a gradient yourself, call `.full_tensor()` on it, or you will see just one shard. All
-ranks must run equally many backwards. In stage 3, they must also call the same blocks in the same
-order.
+To read such a gradient yourself, call its `.full_tensor()` on every rank, or you will see just one
+shard. All ranks must run equally many backwards. In stage 3, they must also call the same blocks in
+the same order.
 
     import time
     import torch
@@ -68,10 +68,8 @@ _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.redu
 
 # A bucket, and its two collectives
 #
-# All three stages keep a small object, a `_Weight`, for each parameter. It has two tensors:
-#
-#     weight.full     the parameter that forward and backward use, with all its rows
-#     weight.shard    a view of this rank's rows of `weight.full`
+# For each weight of the model, we keep a small object, a `_Weight`, which knows how its rows are
+# shared out. Its `weight.full` is the parameter that forward and backward use, with all the rows.
 #
 # Backward gives `weight.full` a gradient from this rank's tokens alone. We call that the local
 # gradient. The update needs the mean gradient, which is the mean of all ranks' local gradients.
@@ -114,7 +112,7 @@ class _Bucket:
         def finish() -> None:
             wait()
             buffer.unpack_into_full_weights()
-            buffer.check_all_ranks_sent_this_bucket()
+            buffer.check_all_ranks_sent_this_bucket()  # each piece ends with its bucket's number
 
         return finish
 
@@ -128,11 +126,14 @@ class _Bucket:
         def finish() -> dict[_Weight, Tensor]:
             wait()
             buffer.check_all_ranks_sent_this_bucket()
+            # `total` is a view of the buffer, and a view keeps all of the buffer's memory alive. So
+            # to free the buffer, we must put the mean into a new, smaller tensor. A caller that can
+            # spare the memory passes `keep_buffer`, which saves the time to allocate that tensor.
             total = buffer.pieces[self.collectives.rank]
             if keep_buffer:
-                mean = total.div_(self.collectives.ranks)  # in place, so the whole buffer lives on
+                mean = total.div_(self.collectives.ranks)
             else:
-                mean = total / self.collectives.ranks  # a new tensor, so the buffer can be freed
+                mean = total / self.collectives.ranks
             return buffer.unpack(mean)
 
         return finish
@@ -169,7 +170,8 @@ def _finish(in_flight: list[Callable[[], None]], leave: int = 0) -> None:
 
 # Stages 1 and 2
 #
-# Here is one parameter through a step. The model always has all its rows.
+# In these two stages, the model's parameters always have all their rows. As in lesson 6, our shard
+# is a view of our own rows, and we call it `weight.shard`. Here is one parameter through a step:
 #
 #     when                             the parameter                  its .grad
 #     after zero_grad                  up to date                     None
@@ -197,12 +199,13 @@ class ZeroOptimizer(Optimizer):
     `params` may also be parameters, or groups of them, as for any optimizer. In that case, pass
     `model` as well, so that we can copy rank 0's buffers. `defaults` go to `optimizer_class`.
 
-    With `stage=1`, use `no_sync` for all but the last micro-batch. A rank then needs memory for
-    full gradients in every step, so stage 1 keeps each bucket's full buffer until `zero_grad`.
-    With `stage=2`, a bucket's buffer is freed as soon as its reduce-scatter has finished.
+    With `stage=1`, use `no_sync` for all but the last micro-batch. With `stage=2`, don't. It is
+    your `no_sync`, and not the number in `stage`, that decides when we reduce-scatter. The number
+    tells us whether a rank has memory for full gradients. Under stage 1 it has, so we pass
+    `keep_buffer`. Under stage 2 it has not, so we free each buffer as soon as we can.
 
     A rank updates only its own rows, so `optimizer_class` must update each element without looking
-    at the others. SGD and Adam do. Muon and LAMB need the whole matrix, and are refused.
+    at the others. SGD and Adam do. An optimizer that needs the whole matrix is refused.
     """
 
     def __init__(
@@ -284,7 +287,7 @@ class _Reducer:
     Autograd calls two hooks for each parameter: one just before it adds a gradient to `.grad`, and
     one just after. In a whole backward, the methods below therefore run in this order:
 
-        before_backward                    once, from the very first `before_gradient`
+        before_backward                    once. This backward's first `before_gradient` calls it.
         before_gradient, after_gradient    for each parameter. A bucket is sent when it is ready.
         after_backward                     once, when autograd has finished
 
@@ -316,7 +319,8 @@ class _Reducer:
         # The buckets come in the order in which we expect their gradients: the last layer's first.
         self.buckets = self.planner.plan()
         self.unsent = list(self.buckets)
-        self.ready: dict[Tensor, bool] = {}  # the parameters that this backward has reached
+        # The parameters that this backward has reached. We use a dict, as it remembers their order.
+        self.ready: dict[Tensor, bool] = {}
         self.in_flight: list[Callable[[], None]] = []
 
         # An earlier micro-batch may have left a shard of the mean gradient in `.grad`. Autograd is
@@ -330,7 +334,8 @@ class _Reducer:
 
     def after_gradient(self, param: Tensor) -> None:
         self.ready[param] = True
-        # All ranks must send the buckets in the same order, or one rank's bucket would be added to
+        # If a model branches on its data, the ranks' buckets may become ready in different orders.
+        # But all ranks must send them in the same order, or one rank's bucket would be added to
         # another rank's different bucket. So only the first unsent bucket may go, even if a later
         # bucket is ready sooner.
         while self.sync and self.unsent and self.is_ready(self.unsent[0]):
@@ -368,9 +373,11 @@ class _Reducer:
 
 # Stage 3
 #
-# In stage 3, we keep two parameters for each weight, and swap them in and out of the model. One is
-# the shard: a DTensor with memory of its own, which the optimizer updates. The other is the full
-# weight, which forward and backward use. As in lesson 8, it has memory only while it is needed.
+# As in lesson 8, a full weight now has memory only while it is needed, so the shard can't be a
+# view of it. We therefore keep two parameters for each weight. One is the full weight, which
+# forward and backward use. The other is the shard: a DTensor with memory of its own. We swap the
+# two in and out of the model, so that between steps, `model.parameters()` gives an optimizer the
+# shards. Here is a weight of the first block:
 #
 #     when                   the model has    full weight    full .grad        shard's .grad
 #     after zero_grad        the shard        no memory      None              None
@@ -406,16 +413,20 @@ def apply_zero3(
         backward   root       compute the head
                    block 3    prefetch 2, compute, reduce-scatter 3, reshard 3
                    block 2    unshard 2 and prefetch 1, compute, reduce-scatter 2, reshard 2
-                   block 1    unshard 1, compute, reduce-scatter 1, reshard 1
-                   root       compute the embedding, reduce-scatter the root, reshard the root
+                   block 1    unshard 1, compute
+                   root       compute the embedding
+                   the end    reduce-scatter and reshard 1, and then the root
 
-    Forward reshards neither the root nor the last block, because backward needs those two at once.
+    We learn that a block's backward is over only when the next block's backward begins. No block
+    follows block 1, so its reduce-scatter waits for the end of the whole backward.
+
+    Forward reshards neither the root nor the last block, because backward begins with those two.
     With `reshard_after_forward=False`, forward reshards no block at all. That takes more memory,
     but backward then needs no all-gather.
 
     With `dtype`, a unit computes in that dtype: we cast its floating-point weights and inputs.
-    All ranks start from rank 0's parameters and buffers. A model on the meta device has no memory
-    yet (lesson 15). We leave it there, and `device_type` must say where it is going to run.
+    All ranks start from rank 0's parameters and buffers. The model may be on torch's "meta" device,
+    with shapes but no memory yet. We then leave it there, and `device_type` says where it will run.
 
     The model gains two methods. `no_sync()` is like ZeroOptimizer's, and `reshard()` frees all the
     full weights. Its `load_state_dict` takes full tensors, or the shards that this rank saved.
@@ -476,7 +487,7 @@ class _Unit:
                 param.free_full()
 
     def start_reduce_scatter(self) -> Callable[[], None]:
-        """Takes the full weights' local gradients. `finish` adds their means to the shards'."""
+        """Sends the local gradients. `finish` adds each mean gradient to its shard's `.grad`."""
         training = {param.weight: param for param in self.params if param.trains()}
         local_gradients = {weight: one.take_local_gradient() for weight, one in training.items()}
         finish = self.bucket.start_reduce_scatter(local_gradients)

@@ -21,19 +21,21 @@ def lock_folder(folder: str | Path) -> Iterator[None]:
     """Makes `folder`, checks that all ranks share it, and keeps other runs out until the end."""
     checkpoint.check_writable(folder)
     context = f"cannot write to {folder}"
-    name = checkpoint.on_main(context, lambda: tempfile.mkdtemp(prefix=".probe-", dir=folder))
+    name = checkpoint.run_on_rank_0_and_broadcast(
+        context, lambda: tempfile.mkdtemp(prefix=".probe-", dir=folder)
+    )
     probe = Path(folder, Path(name).name)
     deadline = time.monotonic() + 3  # a network file system may lag
     while not probe.exists() and time.monotonic() < deadline:
         time.sleep(0.1)
     is_seen = device.gather(probe.exists())
-    checkpoint.on_main(context, probe.rmdir)
+    checkpoint.run_on_rank_0_and_broadcast(context, probe.rmdir)
     if not all(is_seen):
         rank = is_seen.index(False)
         raise Refusal(f"rank {rank} has another {folder}, so use a file system that they all share")
 
     with open(Path(folder, ".lock"), "a") as file:  # a lock ends with its process, even on a crash
-        checkpoint.on_main(context, lambda: _lock(file))
+        checkpoint.run_on_rank_0_and_broadcast(context, lambda: _lock(file))
         yield
 
 
@@ -67,8 +69,8 @@ def check_export(path: str, out: str | None, found_nothing_to_resume: bool) -> N
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".probe-", dir=file.parent) as scratch:
         final = Path(scratch, file.name)
-        checkpoint.hidden(final).touch()
-        checkpoint.hidden(final).replace(final)
+        checkpoint.temporary_path(final).touch()
+        checkpoint.temporary_path(final).replace(final)
 
 
 def _is_empty_or_weights(path: str) -> bool:

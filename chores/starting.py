@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import checkpoint
 import data
@@ -12,6 +13,7 @@ import device
 from chores import errors, flags, output, reading, resuming
 from chores.errors import Refusal
 from chores.report import say
+from model import Transformer
 
 
 @contextmanager
@@ -42,7 +44,7 @@ def start(
         found_nothing = config.resume is not None and resume_from is None
         if config.export:
             path = config.export
-            checkpoint.on_main(
+            checkpoint.run_on_rank_0_and_broadcast(
                 f"cannot export {path}",
                 lambda: output.check_export(path, config.out, found_nothing),
             )
@@ -68,6 +70,17 @@ def connect(config: flags.Config, where: torch.device) -> Iterator[None]:
                 "so check --init-method, --backend and --timeout"
             ) from None
         yield
+
+
+def first_weights(config: flags.Config, resume_from: Path | None) -> dict[str, Tensor] | None:
+    """The state dict that the model starts from, or None if its weights are to be drawn."""
+    if resume_from:  # drawing is slow, and the checkpoint will replace these, so zeros will do
+        with torch.device("meta"):
+            shapes = Transformer(config.shape).state_dict()
+        return {name: torch.zeros(()).expand_as(tensor) for name, tensor in shapes.items()}
+    if config.init_from:
+        return reading.read_weights(config.init_from, config.shape)
+    return None
 
 
 def _check_ranks_have_the_same_data(corpus: data.Corpus) -> None:

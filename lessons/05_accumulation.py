@@ -125,9 +125,9 @@ for uses_no_sync in (False, True):
     common.check("gradients", common.gradients(model.parameters()), expected)
 common.finish()
 
-# The real version: `accumulate.accumulate_gradients`. It lets ranks have different numbers of
-# sequences. With `sync="last"`, it runs all but the last micro-batch under the wrapper's `no_sync`,
-# which in torch's DDP must go around forward as well as backward.
+# The real version: `accumulate.train_step`. It lets ranks have different numbers of sequences. With
+# `sync="last"`, it runs all but the last micro-batch under the wrapper's `no_sync`, which in
+# torch's DDP must go around forward as well as backward.
 #
 # Try: replace `dist.all_reduce(real_tokens)` with `real_tokens *= N`. Each rank then supposes that
 # the others have as many real tokens as it has, and the check fails.

@@ -87,9 +87,9 @@ expected = [full.chunk(N)[rank] for full in common.one_process(common.make_model
 common.check("gradient shards", common.gradients(shards.values()), expected)
 common.finish()
 
-# The real version: `zero.apply_zero3`, or torch's own in `parallel.apply_fsdp2`. They all-gather
-# the next block while this one runs, and can start from a model that no rank ever holds in full.
-# Lesson 13 uses torch's.
+# The real version: `zero.apply_zero3`, or torch's own in `parallel.apply_fsdp2`. Both can start
+# from a model that no rank ever holds in full. Both can also all-gather the next block while this
+# one runs, though in forward, torch's does so only if asked. Lesson 13 uses torch's.
 #
 # Try: replace `Adam(shards.values())` with `Adam(model.parameters())`. The full weights keep no
 # gradient, so the optimizer updates nothing and raises no error. The check fails.

@@ -254,7 +254,9 @@ def find_checkpoint(args: argparse.Namespace) -> Path | None:
     checkpoint.check_writable(args.out)
     if args.resume:
         context = f"cannot move the checkpoint from {args.out} to {args.checkpoints}"
-        checkpoint.on_main(context, lambda: move_earlier_checkpoints(args.out, args.checkpoints))
+        checkpoint.run_on_rank_0_and_broadcast(
+            context, lambda: move_earlier_checkpoints(args.out, args.checkpoints)
+        )
     latest = resuming.find_latest(args.checkpoints) if args.resume else None
     for folder in (args.out, args.checkpoints):
         if not latest and any(folder.glob("[!.]*")):

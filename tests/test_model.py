@@ -5,7 +5,17 @@ from helpers import Operators
 from launch import assert_same
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from model import Balance, Block, Experts, ModelConfig, MoE, Rotary, Transformer, _can_group
+from model import (
+    Balance,
+    Block,
+    Experts,
+    ModelConfig,
+    MoE,
+    MoEBlock,
+    Rotary,
+    Transformer,
+    _can_group,
+)
 
 
 @pytest.mark.parametrize("experts", [0, 4])
@@ -68,8 +78,15 @@ def test_the_operators_do_not_grow_with_the_experts(autocast):
     assert operators(4) == operators(64)
 
 
+def test_a_dense_block_returns_one_tensor_and_refuses_experts():
+    x = torch.randn(2, 8, 32)
+    assert Block(ModelConfig(dim=32))(x).shape == x.shape
+    with pytest.raises(ValueError, match="take MoEBlock"):
+        Block(ModelConfig(dim=32, experts=4))
+
+
 def test_the_host_reads_no_counts_in_bfloat16():
-    block = Block(ModelConfig(dim=32, experts=4)).bfloat16()
+    block = MoEBlock(ModelConfig(dim=32, experts=4)).bfloat16()
     x = torch.randn(2, 8, 32, dtype=torch.bfloat16)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")  # a read would break it
     torch.testing.assert_close(compiled(x), block(x))

@@ -219,7 +219,7 @@ def test_whoever_does_not_ask_for_shards_gets_all_the_logits():
 
 def validate_and_sample(argv):
     job, corpus = build(f"--sample-tokens 12 --batch-size 3 {argv}"), data.load_corpus(None, 8, 259)
-    loss = report.validate(job.config, corpus, job.model, job.batch_loss)
+    loss = train.validate(job, corpus)
     return loss, report.sample(job.config, corpus, job.model, job.forward)
 
 

@@ -1,13 +1,12 @@
 """The process groups that `parallel.build_meshes` makes."""
 
 import pytest
-import torch
 import torch.distributed as dist
 from helpers import parse
 from launch import run_script
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-import train
+import explain
 
 
 @pytest.mark.parametrize(
@@ -24,7 +23,7 @@ import train
 def test_a_layout_makes_only_the_groups_that_it_uses(layout, groups):
     dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=8)
     try:
-        job = train.build_job(parse(layout.split()), torch.device("cpu"), dry_run=True)
+        job = explain.job_with_no_memory(parse(layout.split()))
         assert len(dist.distributed_c10d._world.pg_map) - 1 == groups
         batch_ranks = dist.get_process_group_ranks(job.meshes.batch_group)
         assert batch_ranks == job.meshes.data.mesh.flatten().tolist()

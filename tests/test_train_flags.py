@@ -136,7 +136,7 @@ def test_force_sum_needs_no_patch():
 
 def steps_that_skip_a_block(flag):
     job = job_for(f"--strategy ddp {flag}")
-    job.model.module.layers[0].forward = lambda x: (x,)
+    job.model.module.layers[0].forward = lambda x: x
     try:
         return [step(job)["skipped"] for _ in range(2)]
     except RuntimeError as error:
