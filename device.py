@@ -316,10 +316,11 @@ def broadcast(value: Any, source: int = 0) -> Any:
 # `set_gradient_divide_factor`, which the experts of a mixture need: to divide by 4, it multiplies
 # by 0.25. NCCL has the op. gloo raises an error, and so does HCCL under older torch_npu.
 #
-# The patch replaces torch.distributed's reducing collectives with wrappers that do the multiplying
-# themselves, and then ask the backend for a plain SUM. It needs nothing else in this file.
+# The patch replaces torch.distributed's all-reduce and reduce-scatter, which are what FSDP2 calls.
+# Our wrappers do the multiplying themselves, and then ask the backend for a plain SUM. The patch
+# needs nothing else in this file.
 
-# Each collective that can be asked for PREMUL_SUM, and the name of its input argument.
+# Each function that we replace, and the name of its input argument.
 _REDUCTIONS = {
     "all_reduce": "tensor",
     "reduce_scatter": "input_list",
@@ -331,7 +332,7 @@ _originals: dict[tuple[Any, str], Callable[..., Any]] = {}
 
 
 def patch_premul_sum() -> None:
-    """Makes torch.distributed carry out `ReduceOp.PREMUL_SUM` as a scaling and then a SUM.
+    """Makes all-reduce and reduce-scatter carry out `ReduceOp.PREMUL_SUM` as a scaling and a SUM.
 
     Call it once on each rank, before the first backward. Calls with any other op go through as they
     are, and patching again does nothing.

@@ -71,8 +71,9 @@ expected = [full.chunk(N)[rank] for full in common.one_process(common.make_model
 common.check("gradient shards", common.gradients(shards.values()), expected)
 common.finish()
 
-# The real version: `zero.ZeroOptimizer` with stage=2. Like lesson 3's, its hook doesn't wait. And
-# the ranks send in the same order even if their gradients are ready in different orders.
+# The real version: `zero.ZeroOptimizer` with stage=2. Its hook starts a bucket's reduce-scatter,
+# and then waits only for the bucket before, so one is in flight while backward goes on. And the
+# ranks send in the same order even if their gradients are ready in different orders.
 #
 # Try: replace `shard.grad + mean` with `mean`. Only the last micro-batch then counts, and the check
 # fails.

@@ -59,7 +59,8 @@ def clip(shards: list[Tensor], max_norm: float, group: dist.ProcessGroup | None)
 full = common.one_process(common.make_model())
 true_norm = torch.nn.utils.get_total_norm(full).item()
 MAX_NORM = true_norm / 2
-expected = [gradient / 2 for gradient in full]  # as torch's clip_grad_norm_ gives in one process
+expected = common.one_process(one_model := common.make_model())
+torch.nn.utils.clip_grad_norm_(one_model.parameters(), MAX_NORM)  # halves `expected`, in place
 
 for name, S in [("replicated", 1), ("sharded", N), ("both", N // 2)]:
     mesh = torch.arange(N).view(N // S, S)  # a row for each replica, as in lesson 9
@@ -80,12 +81,12 @@ for name, S in [("replicated", 1), ("sharded", N), ("both", N // 2)]:
     meters.expect("all-reduces of a single number", meter.scalars, "", 0 if S == 1 else 1)
     meter.check_sent({})  # and no larger one
     mine = [gradient.chunk(S)[rank % S] for gradient in expected]
-    common.check("clipped gradients", shards, mine, cause="Likely cause: `clip` has another norm.")
+    common.check("clipped gradients", shards, mine)
 common.finish()
 
-# The real version: `accumulate.clip_gradients`, which `accumulate.train_step` calls in every step.
-# It also copes with weights that are sharded in different ways. Do log the norm. Adam hides a
-# gradient that is wrong by a constant factor, but the norm shows it.
+# The real version: `accumulate.clip_gradients`, and `accumulate.train_step`, which clips in the
+# same way. They also cope with weights that are sharded in different ways. Do log the norm. Adam
+# hides a gradient that is wrong by a constant factor, but the norm shows it.
 #
 # Try: replace `group=within_replica` with `group=None`. Each replica's squares then count again, so
 # the gradients are clipped too far, and the check fails.

@@ -98,7 +98,7 @@ with meters.MeshMeter(mesh) as meter:
     norms = torch.tensor([norm_of(gradient) for gradient in gradients])
 meter.check_collectives(["all-reduce over shard"], times=8)  # just as lesson 10's rule says
 true_norms = torch.stack([one.norm() for one in full])
-common.check("their norms", [norms], [true_norms], cause="`norm_of` gives another norm.")
+common.check("their norms", [norms], [true_norms])
 common.finish()
 
 # The real version: after `parallel.apply_fsdp2` or `zero.apply_zero3`, each weight and its gradient

@@ -103,7 +103,7 @@ common.check(f"gradient shards on {M} ranks", got, expected)
 common.finish()
 
 # The real version: `checkpoint.save` and `checkpoint.load`, on torch.distributed.checkpoint. Its
-# index has each piece's offsets, so any layout can load from any other, a piece at a time.
+# index has each piece's offsets, so FSDP can load what DDP saved, say, a piece at a time.
 #
 # Try: replace `optimizer.state[shard] = state` with `pass`. The run goes on with no error, but Adam
 # has forgotten its moments, so its next update differs, and the check fails.

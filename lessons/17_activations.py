@@ -124,8 +124,10 @@ for layout, tp, sp in [("one process", 1, 1), ("tp", N, 1), ("tp + sequence", N,
     common.check("gradient shards", common.gradients(w.values()), mine)
 common.finish()
 
-# The real version: `model_parallel.apply_tp` on `model.Block`, whose RMSNorm and rotary embedding
-# change little here. Megatron keeps only 1/N of `normed` too, and all-gathers it again in backward.
+# The real version: `model_parallel.apply_tp` on `model.Block`. That block has RMSNorm, which on a
+# CPU saves two tensors in fp32. So there, at its default size, the block saves 11% more than our
+# count in fp32, and 33% more in bf16. A GPU's RMSNorm is one kernel, and saves only what ours does.
+# Megatron keeps only 1/N of `normed` too, and all-gathers it again in backward.
 #
 # Now take Llama 3 8B on 8 GPUs, with D = 4,096, H = 14,336 and 32 blocks. (It has fewer heads in k
 # and v, but model.py repeats those.) Activations take 2 bytes, as in lesson 23, so with sequences

@@ -115,8 +115,9 @@ expected = common.one_process(common.Attention())
 common.check("gradients", common.gradients(model.parameters()), expected)
 common.finish()
 
-# The real version: torch's experimental `context_parallel`; this project has only the lesson. It
-# sends while it computes, and gives each rank early and late tokens, to even out the masked work.
+# The real version: torch's experimental `context_parallel`; this project has only the lesson. By
+# default it has no ring, but all-gathers the keys and values. `set_rotate_method("alltoall")` makes
+# it pass them round as we do. It gives each rank early and late tokens, to even out the work.
 #
 # Try: replace `(rank - hop) % N` with `rank`. Each visiting chunk is then masked as if it were our
 # own, so tokens see the future, and the check fails.

@@ -97,8 +97,9 @@ full = [gradient.full_tensor() for gradient in gradients]  # all-gathers each DT
 common.check("gradients", full, common.one_process(common.make_model()))
 common.finish()
 
-# The real version: `device.patch_premul_sum`, which replaces every reducing collective under all of
-# its names. In your own code, FSDP2's `set_force_sum_reduction_for_comms(True)` avoids the op.
+# The real version: `device.patch_premul_sum`, which replaces the all-reduce and the reduce-scatter
+# under all of their names. It leaves `reduce` and the coalesced collectives, which FSDP2 doesn't
+# call. In your own code, FSDP2's `set_force_sum_reduction_for_comms(True)` avoids the op.
 #
 # Try: replace `input * factor` with `input`. The patch then just drops the factor. Gradients are 96
 # times too large, with no error from torch, and the check fails.

@@ -94,7 +94,8 @@ for dtype, first_scale in [(torch.bfloat16, 1), (torch.float16, 5_600_000)]:
 common.finish()
 
 # The real version: the `dtype` of `parallel.apply_fsdp2`, whose fp32 shards are the master copy.
-# `accumulate.LossScale` skips a step that overflows, and doubles the scale again after a while.
+# `accumulate.train_step` doesn't try a batch again, but skips its update if it overflows. Its
+# `accumulate.LossScale` then halves, and doubles again after a while.
 #
 # Try: replace `dist.all_reduce(overflowed)` with `pass`. Some ranks then try again while the others
 # go on to the update. Their collectives no longer match, and the lesson fails.

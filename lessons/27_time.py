@@ -105,8 +105,9 @@ for copies in (1, 4):  # copies of a rank's tokens take longer, and have the sam
             got += common.gradients(held)
             expected += [gradient[rows] for gradient in reference]
 
-# In both pictures, all but the columns at the ends hide if f >= g. Without the latency, P cancels:
-# the model's size doesn't matter, only the tokens in one rank's micro-batch.
+# If f >= g, every collective that shares a column with a matmul hides. The others never do: they
+# are DDP's A1, and ZeRO-3's first G1, its G4 between the passes, and its S1. Without the latency, P
+# cancels: the model's size doesn't matter, only the tokens in one rank's micro-batch.
 enough = 2 * (N - 1) / N * FLOPS / BANDWIDTH
 common.say(f"communication hides if tokens >= 2 (N-1)/N x FLOPS / BANDWIDTH = {enough:.0f}")
 common.check("gradients", got, expected)

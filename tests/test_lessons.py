@@ -9,9 +9,11 @@ import sys
 import time
 
 import pytest
+import torch
 from launch import ROOT, run, run_script
 
 import cost
+from model import Block, ModelConfig
 
 pytestmark = pytest.mark.lessons
 
@@ -281,17 +283,49 @@ def test_a_lesson_on_another_number_of_ranks(lesson):
     passes({"09": 6, "21": 8, "26": 4, "10": 6}.get(lesson[:2], 2), FOLDER / f"{lesson}.py")
 
 
+NO_CAUSE = r"They are off by [\d.]+%, by no constant factor\."
+A_SUM = r"Each is 4\.0 times too large.* Likely cause: a sum where a mean belongs\."
+
+
+def tokens_count(*stretches):
+    return "".join(rf"\s+tokens {tokens} +{count}" for tokens, count in stretches)
+
+
+# How the output ends, after each lesson's "Try".
+DIAGNOSES = dict.fromkeys(
+    ["01", "04", "06", "12", "14", "15", "16", "19", "20", "24"], NO_CAUSE
+) | {
+    "02": "waiting later: .* ideal ms: 50, BUT EXPECTED 30",
+    "03": A_SUM,
+    # The ranks have 6, 18, 21 and 15 of the 60 real tokens, and each supposes that it has 15.
+    "05": tokens_count(("0 to 23", 2.5), ("24 to 47", 0.8), ("48 to 71", 0.7), ("72 to 95", 1.0)),
+    "07": tokens_count(("60 to 71", 1.0), ("72 to 83", 0.0), ("84 to 95", 1.0)),
+    "08": "the sum of all the steps' gradients.* only the tensors that it was given.",
+    "09": "a collective's group has ranks that hold different shards.",
+    "10": r"Each is 0\.5 times the right one\.",
+    "11": r"Each is 0\.7\d* times the right one\.",
+    "13": "full weights per parameter, at the peak: 4, BUT EXPECTED 4/units = 1",
+    "17": "each still has its own part. Is it never reduced, .*",
+    "18": A_SUM,
+    "21": "AR for each weight: 3, BUT EXPECTED 1",
+    "22": r"Each is 96 times the right one\.",
+    "23": "out of step: .* one rank skipped a collective(?s:.*)",
+    "25": r"Muon 4 = 12, BUT EXPECTED 8 \+ 4/N = 9",
+    "26": r"4\.0 times too small.* it is divided by an extra 4\.",
+    "27": r"ZeRO-3, overlapped: .* ideal ms: 438\.7, BUT EXPECTED 312",
+}
+
+
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_the_change_to_try_fails_the_check(lesson, tmp_path):
+def test_the_change_to_try_fails_with_a_true_diagnosis(lesson, tmp_path):
     code, closing = parts(lesson)
     old, new = re.search(r"Try: replace `(.+?)` with `(.+?)`", closing).groups()
     assert code.count(old) == 1
     out = fails(lesson, tmp_path, old, new)
-    if lesson == "23_mixed_precision":
-        assert "out of step" in out
-    else:
-        keeps_the_gradients = lesson[:2] in ("02", "13", "21", "25", "27")
-        assert ("DIFFERENT from one process" in out) != keeps_the_gradients, out
+    keeps_the_gradients = lesson[:2] in ("02", "13", "21", "23", "25", "27")
+    assert ("DIFFERENT from one process" in out) != keeps_the_gradients, out
+    # The pattern must reach the end of the output, so that no wrong cause can follow it.
+    assert re.search(rf"{DIAGNOSES[lesson[:2]]}\Z", out.rstrip()), out
 
 
 @pytest.mark.parametrize("case", POINTLESS, ids=lambda case: f"{case[0]} {case[1]}")
@@ -374,6 +408,25 @@ def test_the_8b_model_that_is_worked_by_hand_agrees_with_cost_py():
         memory = cost.estimate(shape, layout, cost.CLUSTERS["h100"]).memory
         if layout.recompute == "none":  # otherwise its peak comes later, with the gradients
             assert by_hand == pytest.approx(memory["activations"] / 1e9, rel=0.1)
+
+
+@pytest.mark.parametrize(("dtype", "percent"), [(torch.float32, 11), (torch.bfloat16, 33)])
+def test_the_real_block_saves_as_much_more_as_lesson_17_says(dtype, percent):
+    config, saved = ModelConfig(), {}
+    block = Block(config).to(dtype)
+    weights = {weight.untyped_storage() for weight in block.parameters()}
+    x = torch.randn(8, 64, config.dim, dtype=dtype, requires_grad=True)
+
+    def note(tensor):
+        saved[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        block(x)
+    by_the_formula = 8 * 64 * (8 * config.dim + 4 * config.hidden) * x.itemsize
+    ratio = sum(size for storage, size in saved.items() if storage not in weights) / by_the_formula
+    assert 100 * (ratio - 1) == pytest.approx(percent, abs=1)
+    assert f"{percent}% more" in parts("17_activations")[1]
 
 
 def test_a_mean_of_means_is_far_off():

@@ -123,6 +123,17 @@ def _with_cause(claim: str) -> str:
     return f"{claim}\nLikely cause: {cause}." if cause else claim
 
 
+def _with_hint(fault: str) -> str:
+    """Takes a line of the learner's with torch's error, and explains three such errors."""
+    if "storage of size 0" in fault:
+        return f"{fault}\nLikely cause: a weight was used while its memory was freed."
+    if "out of bounds for storage" in fault:
+        return f"{fault}\nThe storage is too small. Mind that `resize_` takes bytes, not elements."
+    if "AVG" in fault and "can't be cast to the desired output type" in fault:
+        return f"{fault}\nAVG can't take integers, since their mean may be a fraction. SUM can."
+    return fault
+
+
 def _run(path: Path, body: Callable, ranks: int) -> tuple[list[str], list[str], set[int]]:
     """Returns the ranks' output, the faults that they reported, and the lines whose checks ran."""
     try:
@@ -238,9 +249,7 @@ def _rank(body: Callable, path: Path, folder: Path, env: dict[str, str]) -> None
             frames = traceback.extract_tb(error.__traceback__)
             own = [frame.lineno for frame in frames if frame.filename == str(path)]
             what = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-            if "storage of size 0" in what:
-                what += "\nLikely cause: a weight was used while its memory was freed."
-            report(_at(path, own[-1] if own else None, what))
+            report(_with_hint(_at(path, own[-1] if own else None, what)))
             os._exit(1)  # a clean exit would wait for the other ranks
         finally:
             faulthandler.cancel_dump_traceback_later()

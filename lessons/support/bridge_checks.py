@@ -74,7 +74,7 @@ def _one_process(shape: ModelConfig, batches: list, max_norm: float) -> tuple[nn
         F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), max_norm).item())
         optimizer.step()
-    diagnosis.learn_names(model)
+    diagnosis.learn_origins(model)
     return model, norms
 
 

@@ -161,13 +161,20 @@ def one_process(
     be a weaker test, since Adam takes the same step when a gradient is off by a constant factor.
     """
     optimizer = make_optimizer(model.parameters())
+    weights = list(model.parameters())
+    over_all_steps = [torch.zeros_like(weight) for weight in weights]  # this is for diagnosis.py
     for step in range(STEPS):
         inputs, labels = get_batch(step)
         optimizer.zero_grad()
-        F.cross_entropy(model(inputs), labels).backward()
+        logits = model(inputs)
+        if step == STEPS - 1:  # and so is this
+            losses = F.cross_entropy(logits, labels, reduction="none") / (labels >= 0).sum()
+            parts = diagnosis.split_by_tokens(losses, weights)
+        F.cross_entropy(logits, labels).backward()
+        torch._foreach_add_(over_all_steps, gradients(weights))
         optimizer.step()
-    diagnosis.learn_names(model)
-    return gradients(model.parameters())
+    diagnosis.learn_origins(model, parts, over_all_steps)
+    return gradients(weights)
 
 
 def gradients(weights: Iterable[Tensor]) -> list[Tensor]:
@@ -183,16 +190,12 @@ def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def check(
-    what: str,
-    got: Sequence[Tensor],
-    expected: Sequence[Tensor],
-    rounding: float = 1e-5,
-    cause: str = "",
+    what: str, got: Sequence[Tensor], expected: Sequence[Tensor], rounding: float = 1e-5
 ) -> None:
-    """Prints the error. If it is more than rounding, ends the lesson with `cause`, or a guess."""
+    """Prints the error. If it is more than rounding, ends the lesson, and says what differs."""
     clues = {name: clue for some in gather(watchdog.clues) for name, clue in some.items()}
     pairs = gather(diagnosis.pair_up(got, expected))
-    if fault := diagnosis.explain(pairs, rounding, clues, cause):
+    if fault := diagnosis.explain(pairs, rounding, clues):
         fail(f"{what}: DIFFERENT from one process. {fault}")
     if "race" in clues:  # this time it did no harm
         fail_at_finish(f"{clues['race']}, BUT EXPECTED a wait() before that")

@@ -64,6 +64,5 @@ for name, max_norm, cut_along in cases:
     meters.expect("the norm, over the true one", round(float(norm) / true_norm, 4), "1", 1)
     meters.expect_at_most("collectives of a single number", meter.scalars, "1", 1)
     meter.check_sent({})
-    cause = "Likely cause: a wrong norm, or a gradient under the limit is scaled as well."
-    common.check("clipped gradients", shards, my_shards(full, cut_along), cause=cause)
+    common.check("clipped gradients", shards, my_shards(full, cut_along))
 common.finish()
