@@ -9,6 +9,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -68,6 +69,7 @@ WITH_COMMANDS = [page for page in PAGES if commands(page) and page.name != "data
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=name_of)
 def test_the_commands_run(page, tmp_path):
     """Each runs on a tiny model. One that is slow, and has a test of its own, must still parse."""
+    shutil.copy(ROOT / "LICENSE", tmp_path)  # the README trains on it
     for program, *words in commands(page):
         ranks = 1
         if program == "pytest":  # it exits with an error if it selects no test
@@ -119,6 +121,22 @@ def test_what_a_page_names_exists(page):
         is_on_the_page = f"```python\n# {name}\n" in text
         folders = (ROOT, ROOT / "lessons", ROOT / "scripts", page.parent)
         assert is_on_the_page or any((folder / name).exists() for folder in folders), name
+
+
+def test_each_of_the_readmes_five_topics_has_a_command_that_runs(tmp_path):
+    rows = re.findall(r"^\| \*\*(?!\d).*\| `(.+?)`[^|]*\|$", PAGES[0].read_text(), re.M)
+    assert len(rows) == 5
+    for script, *argv in map(str.split, rows):
+        if script.startswith("lessons/"):  # test_lessons runs it
+            assert f"torchrun --nproc-per-node 4 {script}\n" in (ROOT / script).read_text()
+        else:
+            assert launch(4, call, tmp_path, script, argv + SHORT)[0]
+
+
+def test_every_picture_is_on_a_page_and_can_be_drawn_again():
+    shown = set(re.findall(r"(\w+)\.svg\)", "".join(page.read_text() for page in PAGES)))
+    assert shown == {path.stem for path in ROOT.glob("docs/*.svg")}
+    assert shown <= set(re.findall(r"def (\w+)\(\)", (ROOT / "scripts/figures.py").read_text()))
 
 
 def test_the_excerpts_of_traces_are_real_output(tmp_path):
