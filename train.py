@@ -17,7 +17,7 @@ step, and `build_model`, which applies the techniques. Throughout, `config` hold
 and check for bad input. You need not open them.
 
 A few lines serve tensor parallelism (--tp) and models with experts (--experts), which come in
-lessons 16 to 18. Without those flags they do nothing, and their code is at the end of this file.
+lessons 16 to 18. Without those flags they do nothing, and their code comes after the main part.
 """
 
 from chores import ctrl_c  # noqa: F401 (keeps Ctrl-C quiet while torch loads, so it comes first)

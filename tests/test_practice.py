@@ -230,6 +230,7 @@ CUT = "dist.all_reduce(weight.grad, dist.ReduceOp.AVG); mean.copy_(weight.grad.c
         ("zero2", "    shard.grad = mean if", f"    {MY_ROWS}; shard.grad = mean if", "23 +4.0"),
         ("ddp", ", dist.ReduceOp.AVG", "", "agree with one another.*a sum where a mean belongs"),
         ("ddp", "ReduceOp.AVG)", "ReduceOp.AVG); weight.grad /= N", "4.0 times too small"),
+        ("ddp", "ReduceOp.AVG)", "ReduceOp.AVG); weight.grad *= 1.02", r"1.02 times .* one\.\n\n"),
         ("grouped_heads", "grad, group=", "grad, dist.ReduceOp.AVG, group=", "model.key.*small"),
         ("grouped_heads", "if kv_heads < N:", "if False:", "model.key.*differ.*its own part"),
         ("clip_on_a_mesh", " / copies", "", r"times the right one\.\n.*counted more than once"),

@@ -78,9 +78,8 @@ def pair_up(got: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Pair]:
 
 
 def _same_shard(full: Tensor, shard: Tensor) -> Tensor:
-    return (
-        full.contiguous().as_strided(shard.shape, shard.stride(), shard.storage_offset()).double()
-    )
+    view = full.contiguous().as_strided(shard.shape, shard.stride(), shard.storage_offset())
+    return view.double()
 
 
 def relative_error(got: Tensor, expected: Tensor) -> Tensor:
@@ -128,12 +127,10 @@ def _diagnose(
         return "They are all zero, as if nothing has set `.grad` on the tensors that are compared."
 
     factor = (got @ right / (right @ right)).item()  # the one that fits best
-    is_constant = all(
-        (one.got - factor * one.right).norm() < 0.05 * one.got.norm() for one in wrong
-    )
-    size = f"Each is {factor:.3g} times the right one."
-    if not is_constant or abs(factor - 1) < CLOSE:
-        size = f"They are off by {100 * relative_error(got, right):.3g}%, by no constant factor."
+    is_constant = all(_is_off_by(factor, one) for one in wrong)
+    size = f"They are off by {100 * relative_error(got, right):.3g}%, by no constant factor."
+    if is_constant:
+        size = f"Each is {factor:.3g} times the right one."
 
     parts = None
     if all(one.origin.parts for one in wrong):
@@ -145,7 +142,7 @@ def _diagnose(
                 return f"{size} They are still as backward made them: nothing wrote to them."
             return size
 
-    if is_constant and abs(factor - 1) >= CLOSE:
+    if is_constant:
         return _of_a_constant_factor(factor, len(everyones), clues) or size
     cause = _if_never_reduced(wrong[0], copies) or _if_other_shards_are_mixed(wrong[0], everyones)
     if not cause and parts is not None and relative_error(got, right) > 2 * CLOSE:
@@ -153,12 +150,19 @@ def _diagnose(
     return f"{size} {cause}" if cause else size
 
 
+def _is_off_by(factor: float, pair: Pair) -> bool:
+    """Whether the factor leaves little unexplained, beside both the tensor and its error."""
+    unexplained = (pair.got - factor * pair.right).norm()
+    return bool(unexplained < 0.05 * min(pair.got.norm(), 4 * (pair.got - pair.right).norm()))
+
+
 def _of_a_constant_factor(factor: float, ranks: int, clues: Mapping[str, str]) -> str | None:
     """Only a factor that is the size of some group of ranks points to a cause."""
     if factor <= 0:
         return None
     times = max(factor, 1 / factor)
-    if not math.isclose(times, round(times), rel_tol=0.03) or ranks % round(times) != 0:
+    sizes_of_groups = [size for size in range(2, ranks + 1) if ranks % size == 0]
+    if not any(math.isclose(times, size, rel_tol=0.03) for size in sizes_of_groups):
         return None
     fact = f"Each is {times:.1f} times too {'large' if factor > 1 else 'small'}"
     fact += f", and there are {ranks} ranks."
