@@ -256,6 +256,8 @@ def accumulate_gradients(
     A gradient that no wrapper has averaged gets only a warning, as you may be about to average it
     yourself. In `train_step`, it is an error.
     """
+    # This repeats `train_step`'s loop. We return the loss as a number, which makes the host wait.
+    # `train_step` saves that wait by reading the loss along with the norm, so it can't call us.
     _, ranks = _rank_and_size(group)
     tokens, most_micro_batches = _count_over_ranks(micro_batches, group, ignore_index)
     if tokens == 0:

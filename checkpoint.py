@@ -129,9 +129,10 @@ def save(
 
     If a weight has an inf or a NaN, and `out_dir` has checkpoints already, we refuse to save.
     """
-    _check_can_save(out_dir, step, keep, model, settings, extra)
-    final = _path_of_checkpoint(out_dir, step)
+    final = Path(out_dir) / f"step-{step:08d}"
     context = f"cannot save {final}"  # any error's message begins with this
+    _check_can_save(out_dir, step, keep, settings, extra, context)
+    _check_finite(model, context, has_earlier=lambda: bool(list_checkpoints(out_dir)))
 
     # A job can be killed halfway through a save. So we write into a folder with a temporary name,
     # for which `find_latest` doesn't look. It gets its real name only once it is complete. If we
@@ -279,10 +280,6 @@ def run_on_rank_0_and_broadcast(context: str, action: Callable[[], T]) -> T:
 # Listing, exporting and gathering
 
 _NAME = re.compile(r"step-(\d{8,})(\.replaced)?")
-
-
-def _path_of_checkpoint(out_dir: str | Path, step: int) -> Path:
-    return Path(out_dir) / f"step-{step:08d}"
 
 
 def list_checkpoints(out_dir: str | Path) -> list[Path]:
@@ -837,18 +834,16 @@ def _check_can_save(
     out_dir: str | Path,
     step: int,
     keep: int | None,
-    model: nn.Module,
     settings: Mapping[str, Any] | None,
     extra: Any,
+    context: str,
 ) -> None:
-    """All that can be refused before the long part of a save begins."""
+    """Refuses bad arguments now, before the long part of a save begins."""
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be at least 0 and keep at least 1, not {step} and {keep}")
     _check_not_url(out_dir)
-    context = f"cannot save {_path_of_checkpoint(out_dir, step)}"
     run_and_all_gather(context, lambda: _check_unsharded(extra))
     run_on_rank_0_and_broadcast(context, lambda: json.dumps(dict(settings or {})))
-    _check_finite(model, context, has_earlier=lambda: bool(list_checkpoints(out_dir)))
 
 
 def _check_unsharded(extra: Any) -> None:

@@ -216,9 +216,9 @@ def _split_head(module: Any, mesh: DeviceMesh, between: Placement) -> None:
     parallelize_module(module, mesh, style, src_data_rank=None)
 
     def join_if_asked(head: Any, _inputs: Any, logits: DTensor) -> Tensor:
-        return (
-            _join_shards(logits.to_local(), logits.size(-1), mesh) if head._joins_logits else logits
-        )
+        if head._joins_logits:
+            return _join_shards(logits.to_local(), logits.size(-1), mesh)
+        return logits
 
     module._joins_logits = True
     module.register_forward_hook(join_if_asked)
@@ -310,9 +310,8 @@ class _CrossEntropy(torch.autograd.Function):
         of_label = logits.gather(1, columns).float().where(is_mine, 0)
         if mesh is not None:
             parts = torch.stack([top, exp_sum, of_label])
-            tops, exp_sums, of_labels = _join_shards(
-                parts, mesh.size(), mesh
-            )  # each is [tokens, ranks]
+            # Each of these three is [tokens, ranks].
+            tops, exp_sums, of_labels = _join_shards(parts, mesh.size(), mesh)
             # Each rank took off its own largest logit. We rescale all the sums to the overall one.
             top = tops.amax(1, keepdim=True)
             exp_sum = (exp_sums * (tops - top).exp()).sum(1, keepdim=True)

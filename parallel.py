@@ -458,12 +458,14 @@ def _build_meshes_with_tp_or_ep(
     per_replica = dist.get_world_size() // replicas
     outer_axes = ["replicas"] if replicas > 1 else []
 
+    batch_group: Any
     if tp > 1:
         dense = _build_grid(device_type, replicas, shard=per_replica // tp, tp=tp)
         data, tp_mesh = dense[*outer_axes, "shard"], dense["tp"]  # the parts that this rank is in
+        batch_group = _as_one_group(data, tp)
     else:
         data, tp_mesh = _build_grid(device_type, replicas, shard=per_replica), None
-    batch_group: Any = _as_one_group(data, tp) if tp > 1 else dist.group.WORLD
+        batch_group = dist.group.WORLD
 
     expert_data = ep_mesh = None
     if ep > 1:

@@ -368,8 +368,9 @@ class JobWithTpOrExperts(Job):
             logits, routing = self.forward(micro["inputs"])
         loss = self.cross_entropy(logits, micro["labels"])
 
-        # In training, a balance loss keeps the router from always picking the same experts. There
-        # is one for each sequence. Our loss is a sum over tokens, so we count it once for each.
+        # In training, a balance loss keeps the router from always picking the same experts. Each
+        # sequence has one. Our loss is a sum over tokens, so we count a sequence's balance loss
+        # once for each of that sequence's tokens.
         if routing is not None and self.model.training:
             tokens = (micro["labels"] != accumulate.IGNORE).sum(1)  # in each sequence
             loss = loss + self.config.balance * (routing.imbalance * tokens).sum()
@@ -440,20 +441,18 @@ def apply_recompute_and_compile(config: flags.Config, model: nn.Module) -> None:
         parallel.apply_recompute(model, config.recompute)
 
 
+def options_of_any_fsdp(config: flags.Config, dtype: torch.dtype) -> dict[str, Any]:
+    reduce_dtype = getattr(torch, config.reduce_dtype)
+    return {"dtype": dtype, "reduce_dtype": reduce_dtype, "offload": config.offload}
+
+
 def fsdp2_options(config: flags.Config, dtype: torch.dtype) -> dict[str, Any]:
-    return {
-        "dtype": dtype,
-        "reduce_dtype": getattr(torch, config.reduce_dtype),
-        "offload": config.offload,
-        "reshard_after_forward": config.reshard_after_forward,
-    }
+    own = {"reshard_after_forward": config.reshard_after_forward}
+    return options_of_any_fsdp(config, dtype) | own
 
 
 def fsdp1_options(config: flags.Config, dtype: torch.dtype) -> dict[str, Any]:
-    return {
-        "dtype": dtype,
-        "reduce_dtype": getattr(torch, config.reduce_dtype),
-        "offload": config.offload,
+    return options_of_any_fsdp(config, dtype) | {
         "sharding": config.fsdp1_sharding,
         "backward_prefetch": config.fsdp1_prefetch,
         "limit_all_gathers": config.limit_all_gathers,

@@ -804,7 +804,9 @@ class _ReducerForAnyLoop(_Reducer):
 
     def send(self, bucket: _Bucket) -> None:
         # A loop may mix backwards with and without `no_sync`. Some ranks may then have merged a
-        # scalar's mean into their local gradient. That is right only if all ranks do, so all do.
+        # weight's mean gradient into their local one. For a weight with rows, each rank does that
+        # to its own rows, whatever the others do. But all ranks have a copy of a scalar's mean, and
+        # it comes out right only if all of them merge it. So for a scalar, all ranks always do.
         for weight in bucket.weights:
             if weight.is_scalar:
                 self.merge_mean_into_local(weight)
@@ -1059,7 +1061,7 @@ class _HooksForAnyLoop(_Hooks):
     def after_recompute(self, unit: _Unit, outputs: list[Tensor]) -> None:
         """The unit stays unsharded, as its backward comes next."""
         # Under reentrant recompute, the first forward ran without autograd, and so is on no list.
-        if unit is not self.root and unit not in (self.forward_in_hand or ()):
+        if unit is not self.root and unit not in (self.current_forward or ()):
             _call_before_backward_of(outputs, functools.partial(self.catch_up, len(self.to_reach)))
             self.to_reach.append(unit)
 
@@ -1118,14 +1120,14 @@ class _HooksForAnyLoop(_Hooks):
         if self.backward.has_just_begun():
             self.backward.call_at_end(self.after_backward)
             self.current, self.in_flight = None, []
-            self.forward_in_hand: list[_Unit] | None = None  # the `ran` that backward is undoing
+            self.current_forward: list[_Unit] | None = None  # the `ran` that backward is undoing
             self.to_reach: list[_Unit] = []  # those of its blocks that backward has yet to reach
 
     def pre_backward(self, ran: list[_Unit], position: int) -> None:
         self.join_backward()
-        if ran is not self.forward_in_hand:  # one loss may come from several forwards
+        if ran is not self.current_forward:  # one loss may come from several forwards
             self.catch_up(0)
-            self.forward_in_hand, self.to_reach = ran, list(ran)
+            self.current_forward, self.to_reach = ran, list(ran)
             self.root.unshard()
         self.catch_up(position)
 
@@ -1135,7 +1137,8 @@ class _HooksForAnyLoop(_Hooks):
         If this rank's loss doesn't use a block's output, then the hook on that output never runs
         here. It may well run on other ranks, which then wait for us in that block's collectives.
         So we go through every block of the forward in reverse, and a hook only says how far to go.
-        That is safe, because autograd runs the newest operation first, and so is done with those.
+        That is safe, because autograd runs the newest operation first. So by the time that it
+        reaches one block, it has nothing left to do in any block that ran later.
         """
         while len(self.to_reach) > position:
             if self.current is self.to_reach[-1]:  # one block that ran twice in a row isn't done
@@ -1146,7 +1149,7 @@ class _HooksForAnyLoop(_Hooks):
     def post_backward(self, unit: _Unit) -> None:
         # A backward may start below the model's output, as that of one chunk of a loss does. The
         # backward of the model itself is then still to come, and needs the root's full weights.
-        is_needed_again = unit is self.root and self.forward_in_hand is None
+        is_needed_again = unit is self.root and self.current_forward is None
         if is_needed_again:
             self.reduce_scatter(unit)
         else:
@@ -1159,7 +1162,7 @@ class _HooksForAnyLoop(_Hooks):
         if self.sync:
             super().reduce_scatter(unit)
             return
-        _finish(self.in_flight)  # which may be this same unit's, from before `no_sync`
+        _finish(self.in_flight)  # so that no mean arrives after we have kept the local gradients
         self.unreduced.add(unit)
         for param in unit.params:
             if param.trains():
@@ -1177,7 +1180,7 @@ class _HooksForAnyLoop(_Hooks):
                     self.post_backward(unit)
                 unit.reshard()
         super().after_backward()
-        if self.forward_in_hand is not None:
+        if self.current_forward is not None:
             self.ran = []
 
     def recover(self) -> None:
@@ -1236,7 +1239,7 @@ class _ShardedParameter:
         self.is_output = False  # whether forward has returned this weight, so that it must stay
         self.on_gradient: Callable[[], None] = lambda: None
         self.shard_watch = _DataWatch()
-        self.local_shard()
+        self.local_shard()  # which sets `self.shard`
 
     def local_shard(self) -> Tensor:
         # We look the shard up anew each time, as `load_state_dict(assign=True)` can replace it.
