@@ -31,7 +31,8 @@ Run this example with torchrun:
         return F.cross_entropy(model(micro["inputs"]), micro["labels"], reduction="sum")
 
     batch = {"inputs": torch.arange(5), "labels": torch.tensor([1, 2, -100, 4, 5])}
-    result = train_step(model, optimizer, split_batch(batch, 2), summed_loss, sync="last")
+    micro_batches = split_batch(batch, micro_batch_size=2)  # this rank's part of the batch
+    result = train_step(model, optimizer, micro_batches, summed_loss, sync="last")
     assert result.tokens == 4
     torch.distributed.destroy_process_group()
     time.sleep(0.2)  # gloo's threads can abort a process that exits while they are tidying up
@@ -72,7 +73,7 @@ class StepResult:
     loss: float  # the mean over all ranks' valid tokens
     grad_norm: float  # before clipping
     tokens: int  # how many were valid
-    skipped: bool  # there was no update: no token was valid, or a gradient was not finite
+    skipped: bool  # there was no update: no token was valid, or `grad_norm` was not finite
 
 
 def train_step(
@@ -89,13 +90,15 @@ def train_step(
 ) -> StepResult:
     """Runs forward and backward on each micro-batch, then clips the gradient, and updates.
 
+    After the update it clears the gradients, so your loop needs no `zero_grad`.
+
     optimizer        One optimizer, or a list of several that each have some of the parameters.
     micro_batches    This rank's own: at least one. `split_batch` can cut them from a global batch.
     summed_loss      A function that runs the model on one micro-batch. It must return the sum
                      of the valid tokens' losses, and not their mean.
-    group            The ranks that split the batch. Without tensor parallelism, leave it as None,
-                     which means all the ranks.
-    sync             Which backwards average the gradients: see `gradient_sync`.
+    group            The ranks among which the batch is split. The default is all the ranks. Only
+                     tensor parallelism, in lesson 16, needs a smaller group.
+    sync             After which micro-batches the gradients are averaged: see `gradient_sync`.
     max_norm         The limit for clipping, as in lesson 10. By default there is none.
     loss_scale       Only for fp16, in which small gradients would round to zero. We multiply the
                      loss by `loss_scale.value`, and later divide the gradients by the same number.
@@ -111,7 +114,8 @@ def train_step(
     if tokens == 0:
         return StepResult(loss=0.0, grad_norm=0.0, tokens=0, skipped=True)
     # The wrapper's collectives are in forward and backward, so all ranks must run equally many
-    # micro-batches, or the job would hang. A rank that has too few adds dummies, of padding only.
+    # micro-batches, or the job could hang. A rank that has too few adds dummies. A dummy is a
+    # copy of the rank's first micro-batch, but with every label marked as padding.
     micro_batches = _add_dummies(micro_batches, most_micro_batches, micro_batches[0], ignore_index)
 
     # 2. Forward and backward. Each backward adds to `.grad`, and frees its activations.
@@ -120,7 +124,7 @@ def train_step(
         is_last = index == len(micro_batches) - 1
         with gradient_sync(model, optimizers, sync, is_last=is_last):
             loss = summed_loss(micro)
-            loss = _zero_if_all_padding(loss, micro, ignore_index)  # so no dummy can ever count
+            loss = _zero_if_all_padding(loss, micro, ignore_index)
             (loss * (scale * ranks / tokens)).backward()  # the 2 / 12 from the top of this file
         losses.append(loss.detach().float())
     _check_gradients_were_averaged(model, optimizers, group)
@@ -139,7 +143,7 @@ def train_step(
     is_finite = math.isfinite(norm)
     for one in optimizers:
         if is_finite:
-            with _check_update_is_in_place(one):  # a shard would silently ignore `p.data = new`
+            with _check_update_is_in_place(one):
                 one.step()
         one.zero_grad()
     if loss_scale:
@@ -209,18 +213,20 @@ def gradient_sync(model: Any, optimizer: Any, sync: str, *, is_last: bool) -> It
 
 @contextmanager
 def _fsdp2_sync(model: Any, *, reduce_scatter: bool, all_reduce: bool) -> Iterator[None]:
-    """FSDP2 has no `no_sync`, but three settings. With no replicas, it has no all-reduce to run."""
-    model.set_requires_gradient_sync(reduce_scatter)  # turns both collectives on, or both off
-    model.set_requires_all_reduce(all_reduce)  # then sets the all-reduce alone
-    # FSDP2's collectives run in the background. This setting makes backward wait for them before it
-    # returns, so that `.grad` is safe to read. A backward that leaves a part of the sync for later
-    # needn't wait, since nothing reads `.grad` until a later backward has finished the sync.
-    model.set_is_last_backward(all_reduce)
+    """FSDP2 has no `no_sync`. We control its two collectives through three settings."""
+    # This first setting turns both collectives on, or both off.
+    model.set_requires_gradient_sync(reduce_scatter)
+    # The second overrides the first for HSDP's all-reduce, so we can turn off just that collective.
+    model.set_requires_all_reduce(all_reduce)
+    # The third setting means "wait for the collectives at the end of this backward", which makes
+    # `.grad` safe to read. If we have turned a collective off, `.grad` is not ready to be read
+    # anyway. So we ask for the wait only if both collectives are on.
+    model.set_is_last_backward(reduce_scatter and all_reduce)
     try:
         yield
     finally:  # even after an error
-        # The settings stay as they are set. If we left them off, a later ordinary backward would
-        # never sync, and would raise no error. So we put them back to torch's defaults.
+        # FSDP2 never resets these settings by itself. If we left them off, a later ordinary
+        # backward would skip a collective, with no error. So we restore torch's defaults.
         model.set_requires_gradient_sync(True)  # both collectives
         model.set_is_last_backward(True)
 

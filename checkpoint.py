@@ -19,8 +19,8 @@ them. A checkpoint is a folder such as this one:
         state.pt                      small things, such as the learning rate
         manifest.json                 the step, and the size and checksum of each file above
 
-Every rank must call `save`, `load` and `find_latest`, because they have collectives in them. The
-same goes for the other functions, except `list_checkpoints` and `read_manifest`.
+The main functions are `save`, `load` and `find_latest`. They have collectives in them, so every
+rank must call them. Only `list_checkpoints` and `read_manifest` may be called by one rank alone.
 
     import torch
     import checkpoint
@@ -101,11 +101,12 @@ class Loaded:
 #     "param_groups"    the optimizer's settings, such as the learning rate
 #
 # Each tensor that is sharded is a DTensor. The keys are the names in the plain model, with nothing
-# that a wrapper has added: DDP's "module.head.weight" is "head.weight" here. That is why a
-# checkpoint that was saved under one wrapper loads under any other.
+# that a wrapper has added: DDP's "module.head.weight" is "head.weight" here. So a checkpoint
+# has the same keys under every wrapper, and one wrapper can load what another has saved.
 #
-# torch's `get_model_state_dict` and `get_optimizer_state_dict` give us those names and DTensors,
-# for any wrapper. `_local_state` calls them, and `_set_local_state` calls their two opposites.
+# `_local_state` gets this dict from torch's `get_model_state_dict` and `get_optimizer_state_dict`.
+# Those two remove what a wrapper has added to the names. They also turn FSDP1's flat parameters
+# into one DTensor for each weight. (FSDP2 and zero.py give DTensors in the first place.)
 
 
 def save(
@@ -121,13 +122,16 @@ def save(
 ) -> Path:
     """Writes a checkpoint, such as `out_dir/step-00000003`, and returns its path.
 
-    keep        If given, we afterwards delete all but this many of the newest good checkpoints.
+    keep        How many checkpoints to keep, counting this one but not any that is damaged. We
+                delete the older ones. By default, we delete none.
     sharded     If False, we use no DCP. Rank 0 gathers the full tensors, and puts them in state.pt.
     settings    The run's settings, such as its flags. They go into the manifest, as JSON.
     extra       Anything else to keep, in plain values and tensors, such as a scheduler's state.
                 Only rank 0's `extra` is stored, so it can't hold shards.
 
-    If a weight has an inf or a NaN, and `out_dir` has checkpoints already, we refuse to save.
+    A checkpoint with an inf or a NaN in its weights would put the older checkpoints at risk:
+    `find_latest` would choose it over them, and `keep` might delete them. So we refuse to save such
+    weights if `out_dir` has any older checkpoint. If it has none, we only warn.
     """
     final = Path(out_dir) / f"step-{step:08d}"
     context = f"cannot save {final}"  # any error's message begins with this
@@ -138,8 +142,8 @@ def save(
     # for which `find_latest` doesn't look. It gets its real name only once it is complete. If we
     # are killed before that, the next save removes what we have left.
     with _temporary_folder(final, context) as folder, _plain_errors_from_dcp(context):
-        # 1. Each rank writes its own shards. We give DCP only tensors. It would pickle anything
-        # else, and to load a pickle can run any code that someone has put into the file.
+        # 1. Each rank writes its own shards. DCP gets only the tensors. The other values, such as
+        # the learning rate, are left for rank 0 to write.
         state = _local_state(model, optimizer)
         if sharded:
             tensors, for_rank_0 = _split_off_tensors(state, model)
@@ -148,8 +152,8 @@ def save(
         else:
             for_rank_0 = state
 
-        # 2. Rank 0 writes the rest to state.pt. That is a pickle too, but there we do the loading
-        # ourselves, with `weights_only=True`, which accepts only plain values and tensors.
+        # 2. Rank 0 writes what is left to state.pt. With `sharded=False`, all of the state is left,
+        # so the ranks first gather its shards into full tensors on rank 0.
         _gather_and_write_state(folder, for_rank_0, optimizer, extra, context)
 
         # 3. Rank 0 writes the manifest. With its checksums, `load` can tell if a file is damaged.
@@ -173,40 +177,45 @@ def load(
 ) -> Loaded:
     """Restores the weights, and the optimizer's state and settings, however they were sharded.
 
-    Shard the model and build its optimizer first, and then load. Without `optimizer`, we load only
-    the weights. If the checkpoint is damaged or doesn't fit, we raise before any weight changes.
+    Shard the model and build its optimizer first, so that each rank reads only its own shards.
+    Without `optimizer`, we load only the weights. If the checkpoint is damaged or doesn't fit, we
+    raise an error before any weight changes.
 
     require         Settings that must equal those that `save` was given, such as {"layers": 4}.
-    new_schedule    We don't restore a learning-rate scheduler: keep its state in `extra`, and load
-                    it yourself. If you forgot that, the schedule would silently start again. So we
-                    add a check to the optimizer's next step, which raises an error in that case.
-                    Pass True if you do want the schedule to start again.
+    new_schedule    Pass True if you mean to start a new learning-rate schedule, from its step 0.
+
+    If you use a learning-rate scheduler, note that we don't restore it. Save its state in `extra`,
+    and load that state yourself after this function has returned. Otherwise, its schedule would
+    start again from step 0. That is usually a mistake, so it makes the optimizer's next step raise
+    an error, unless you pass `new_schedule=True`.
     """
     path = Path(path)
     manifest = _verify_checksums(path)
     _check_settings(path, manifest, require)
     context = _context_for_loading(path, manifest)
-    # `saved` has all that state.pt holds, and the name and shape of each tensor in DCP's files.
+    # This reads state.pt, and DCP's index, which tells us the name and shape of each saved tensor.
     saved = _read_all_but_the_shards(path, manifest, optimizer, context)
 
-    # torch's functions pass over a frozen parameter, even one that has saved state. So such a
-    # parameter is unfrozen for the length of this block.
     with _including_frozen_parameters(model, saved), _plain_errors_from_dcp(context):
-        # 1. `dcp.load` returns no tensors. It fills in tensors that we give it, and learns from
-        # them which rows this rank needs. So we first make a local state, sharded as this job is.
-        # A new Adam has no moments until its first step, so this call also makes those.
+        # 1. Get this job's own local state, to load into. Its DTensors will tell DCP which rows
+        # this rank needs. A new Adam has no moments until its first step, so we also make tensors
+        # for the moments.
         state = _local_state_to_load_into(model, optimizer, saved, context)
 
-        # 2. Each rank reads those parts of the files that overlap its own shards. `tensors` has the
-        # very same tensor objects as `state`, so to fill them is to fill `state`.
+        # 2. Each rank reads those parts of the files that overlap its own shards. As in `save`, DCP
+        # gets only the tensors of `state`. It fills them in place.
         if manifest["sharded"]:
             tensors = _tensors_that_dcp_saved(state, saved)
+            # DCP's index is a Python pickle. To load a pickle can run any code that someone has
+            # hidden in it, so we use a reader of our own, which refuses to do that.
             dcp.load(tensors, storage_reader=_ReaderThatRunsNoCode(path))
 
         # 3. Fill in the rest of `state` from state.pt.
         _copy_the_rest(saved, into=state)
 
-        # 4. Hand `state` to the model and the optimizer.
+        # 4. Write `state` into the model and the optimizer. We need this step because some values
+        # in `state`, such as the learning rate, are copies. Filling a copy doesn't change the
+        # original.
         _set_local_state(model, optimizer, state)
 
     if not new_schedule:
@@ -270,7 +279,7 @@ def run_on_rank_0_and_broadcast(context: str, action: Callable[[], T]) -> T:
         pass
 
     results: list[Any] = run_and_all_gather(context, action if _is_main() else do_nothing)
-    return results[0]
+    return results[0]  # all ranks take rank 0's result, so the all-gather serves as a broadcast
 
 
 # You can stop here. Next come three more functions to call, then the steps of `save` and `load` in
@@ -422,6 +431,10 @@ def _set_local_state(model: nn.Module, optimizer: _Optimizers, state: dict[str, 
 
 def _split_off_tensors(state: dict[str, Any], model: nn.Module) -> tuple[dict, dict]:
     """Returns the tensors that DCP is to write, and a local state that has all the rest.
+
+    DCP would store a value that is not a tensor with Python's pickle, and loading a pickle can run
+    code that is hidden in it. So such values go into state.pt, which we read with
+    `torch.load(weights_only=True)`. That accepts only plain values and tensors.
 
     Of a tensor that is not sharded, DCP writes one copy, and may take it from any rank. But buffers
     such as BatchNorm's statistics differ between ranks, and should all be rank 0's. So those count

@@ -9,7 +9,7 @@ torchrun starts them, and tells each one who it is, in environment variables:
     WORLD_SIZE     8 on every rank
 
 `pick_device` gives a rank its GPU, and `process_group` connects it to the other ranks. `deferred`
-then gives each rank its shards of a model that is too large to build on any one device.
+builds a model without any memory, so that you can shard it before its weights get their values.
 
     import torch
     from torch.distributed.fsdp import fully_shard
@@ -88,16 +88,18 @@ def pick_device(kind: str | None = None) -> torch.device:
         return torch.device("cpu")
 
     index = int(os.environ.get("LOCAL_RANK", 0))
-    # Someone may try 4 ranks on a laptop with one GPU. Unless they asked for the GPU, we then put
-    # all the ranks on the CPU, since a collective needs all its ranks on the same kind of device.
-    # They are not connected yet, so they compare what they see through a server that torchrun runs.
+    # Say that 4 ranks run on a laptop with one GPU. Rank 0 finds its GPU, and the others find none.
+    # But a collective needs all its ranks on the same kind of device. So the ranks tell each other
+    # whether they found one, and if any didn't, all take the CPU. They are not connected yet, so
+    # these messages go by way of a small server that torchrun runs, called the store.
     if kind is None and _agree_that_devices_are_too_few(index):
         if index == 0:
             print(f"{_describe_shortage(best, index)}, so they run on the CPU", file=sys.stderr)
         return torch.device("cpu")
 
     _check_device_exists(best, index)
-    torch.accelerator.set_device_index(index)  # or a plain "cuda" would mean GPU 0 on every rank
+    # A plain "cuda", with no number, means GPU 0 by default. We make it mean this rank's GPU.
+    torch.accelerator.set_device_index(index)
     return torch.device(best, index)
 
 
@@ -114,7 +116,7 @@ def process_group(
     backend        The library that carries the collectives. By default it is the device's own: gloo
                    for the CPU, NCCL for a GPU, and HCCL for Ascend.
     init_method    Where the ranks meet, as a URL. By default, the address that torchrun gives.
-    timeout        A collective that has waited this many seconds raises an error.
+    timeout        If a collective has waited this many seconds, the job fails.
 
     A script that is run without torchrun becomes a job of one rank.
     """
@@ -126,8 +128,8 @@ def process_group(
     me, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
     # At first, no rank knows where the others are. They all know only the address of the store,
-    # which is a small server for keys and values. In `init_process_group`, each rank writes its own
-    # address to the store, reads the other ranks' addresses, and connects to them.
+    # which keeps keys and values, like a shared dict. In `init_process_group`, each rank writes its
+    # own address to the store, reads the other ranks' addresses, and connects to them.
     store = _open_store(init_method, me, size, timeout)
     dist.init_process_group(
         backend,
@@ -138,12 +140,15 @@ def process_group(
         device_id=_device_id_for(device, backend),  # newer versions of NCCL must be told our GPU
     )
 
+    # The caller's block runs here. If it raises an error, Python raises that error again at this
+    # `yield`, and none of the lines below runs. We want it that way. The other ranks may be waiting
+    # in some collective, so this rank must not wait for them, but simply exit. torchrun sees that,
+    # and ends the other ranks.
     yield
 
-    # If the caller's block raised an error, we never get here, and that is on purpose. The other
-    # ranks may be waiting in some collective, and would never come to the barrier. The failed rank
-    # must simply exit. torchrun sees that, and ends the other ranks.
-    barrier()  # waits for all ranks, so that none disconnects while another still needs it
+    # No rank may disconnect while another still needs it. So we first run a barrier, which is a
+    # collective that only waits until all ranks have called it.
+    barrier()
     dist.destroy_process_group()
     # gloo has background threads, which may still be freeing the last collective's tensors. If
     # Python exits meanwhile, the process crashes. So we give those threads a moment.
@@ -164,7 +169,7 @@ def is_main() -> bool:
 
 # Deferred initialization
 #
-# A model that needs sharding fits on no rank, so we can't build it first and shard it afterwards.
+# A very large model fits on no rank, so we can't build it first and shard it afterwards.
 # torch's meta device solves half of that problem. A meta tensor has a shape but no memory, so a
 # model of any size can be built and sharded there. But a meta tensor has no values either, and so
 # all that the model's `__init__` did to its weights is lost.
@@ -175,16 +180,16 @@ def is_main() -> bool:
 # we add a line to a list, which we call the tape:
 #
 #     what __init__ does                        the tape
-#     self.a = nn.Parameter(torch.randn(8))     line 0:  a = randn(8), with the seed s
-#     self.b = nn.Parameter(torch.randn(8))     line 1:  b = randn(8), with the seed s + 1
+#     self.a = nn.Parameter(torch.randn(8))     line 0:  a = randn(8), with the first seed
+#     self.b = nn.Parameter(torch.randn(8))     line 1:  b = randn(8), with the second seed
 #     self.a.data *= 0.1                        line 2:  a.mul_(0.1)
 #
 # After sharding, each rank materializes the weights, which means to give them memory and values. It
 # takes one weight at a time. For `a`, it replays lines 0 and 2 on a real, full tensor. It keeps its
 # own shard of the result, and frees the rest. So it never holds the whole model.
 #
-# Each random line has a seed of its own. That lets us replay any weight's lines alone: line 1 draws
-# the same `b`, whether or not line 0 has been replayed before it.
+# Each random line has a seed of its own, which we derive from the job's seed. That lets us replay
+# any weight's lines alone: line 1 draws the same `b`, whether or not line 0 was replayed before it.
 #
 # Why does a rank draw the full weight, and not just its shard? If all ranks drew their shards from
 # the same seed, all the shards would be equal. If each rank had its own seed, the weights would
@@ -207,9 +212,10 @@ def deferred(
         fully_shard(model)
         materialize(model)
 
-    Each parameter and buffer is initialized in the way that `build` would have done it. We record
-    only what happens inside `build`. So if your model needs a call of `model.init_weights()`, put
-    that inside `build` too. It is an error for `build` to load a file, or to use a GPU.
+    Each parameter and buffer is initialized in the way that `build` would have done it, though with
+    other random numbers. We record only what happens inside `build`. So if your model needs a call
+    of `model.init_weights()`, put that inside `build` too. It is an error for `build` to load a
+    file, or to use a GPU.
 
     seed       The random values depend on this, and never on how the model is sharded.
     weights    A state dict of full tensors, to start from trained values. We then take each value
@@ -217,15 +223,16 @@ def deferred(
                `torch.load(path, mmap=True)`, which leaves them on the disk until they are read.
     strict     If False, `weights` needn't have exactly the model's keys. A key that it lacks is
                replayed from the tape, and a key that the model lacks is ignored.
-    report     Rank 0 calls this with a message that lists any such keys.
-    offload    Puts the parameters in the CPU's memory, for an FSDP that keeps its shards there.
+    report     With `strict=False`, rank 0 calls this to tell you which keys didn't match.
+    offload    If True, we materialize the parameters in the CPU's memory, and not on `device`. Use
+               this with FSDP's `CPUOffloadPolicy`, under which FSDP keeps its shards on the CPU.
     """
     # 1. Record.
     with _recording(seed) as tape:
         model = build()
 
     # 2. FSDP can shard meta tensors, but not our fake ones. So put meta tensors into the model. For
-    # each tensor, `sources` remembers where its values will come from: the tape, or `weights`.
+    # each tensor, `sources` remembers how to find its values later, on the tape or in `weights`.
     sources = _move_to_meta(model, tape)
     _check_keys(model, weights, strict, report)
 
@@ -236,7 +243,9 @@ def deferred(
         modules = root.modules() if recurse else [root]
         for module in modules:
             for name, tensor in _own_parameters_and_buffers(module).items():
-                if not tensor.is_meta:  # two modules may share a weight, which we fill only once
+                # We fill a tensor in place, and it then stops being meta. So if two modules share a
+                # weight, we fill it at the first module, and skip it at the second.
+                if not tensor.is_meta:
                     continue
                 _check_unchanged_since_build(sources, module, name)
                 is_offloaded = offload and isinstance(tensor, nn.Parameter)

@@ -33,7 +33,7 @@ from torch import Tensor, nn
 __all__ = ["Block", "MoEBlock", "ModelConfig", "Routing", "Transformer"]
 
 INIT_STD = 0.02  # every matrix starts as random numbers with this standard deviation
-ROPE_THETA = 10_000.0  # see `Rotary`
+ROPE_THETA = 10_000.0  # how widely the speeds in `Rotary` range
 
 
 @dataclass
@@ -69,10 +69,10 @@ class Transformer(nn.Module):
             self.head.weight = self.embed.weight
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, "Routing | None"]:
-        """Returns the logits, and None.
+        """Returns the logits and, in a mixture of experts, which experts the tokens went to.
 
-        A mixture of experts uses that second result to report which experts the tokens went to.
-        A dense model returns a pair too, so that one training loop can call both kinds.
+        A dense model has no experts, so its second result is None. It still returns a pair, so that
+        one training loop can call both kinds of model.
         """
         if self.has_experts:
             return _forward_with_experts(self, tokens)
@@ -112,8 +112,8 @@ class Block(nn.Module):
 class Attention(nn.Module):
     """Causal attention: each token looks at itself and at the tokens before it.
 
-    It has fewer key and value heads than query heads, which makes `key` and `value` smaller. That
-    is called grouped-query attention. With 4 query heads and 2 key and value heads:
+    Several query heads may share one key head and one value head, which saves weights. That is
+    called grouped-query attention. With 4 query heads and 2 key and value heads:
 
         query head                 0    1    2    3
         uses key and value head    0    0    1    1
@@ -136,8 +136,8 @@ class Attention(nn.Module):
 
         # torch's attention takes the heads before the tokens: [B, heads, T, head_dim].
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        # It also wants equally many heads in all three. So we repeat each key and value head, as in
-        # the table, until each query head has its own copy.
+        # By default, it also wants equally many heads in all three. So we repeat each key and value
+        # head, as in the table, until each query head has its own copy.
         # torch's option `enable_gqa` would spare us the copies. But before torch 2.14, that option
         # can make a GPU fall back to a kernel that needs far more memory.
         copies = q.size(1) // k.size(1)
@@ -149,8 +149,8 @@ class Attention(nn.Module):
         return self.out(y)
 
     def split_into_heads(self, x: Tensor) -> Tensor:
-        # The -1 has torch work out the number of heads from the size of `x`. So this code also
-        # runs unchanged when a process holds only some of the heads, under tensor parallelism.
+        # The -1 has torch work out the number of heads from the size of `x`. We don't fix that
+        # number, because model_parallel.py may leave each process with only some of the heads.
         return x.unflatten(-1, (-1, self.head_dim))
 
 
@@ -174,8 +174,9 @@ class MLP(nn.Module):
 class Rotary(nn.Module):
     """Rotary position embedding, or RoPE (arXiv:2104.09864). It has no weights.
 
-    We take a head's features in pairs, and treat each pair (a, b) as a point in a plane. We rotate
-    that point by an angle, which is the token's position times the pair's speed:
+    We cut a head's features into two halves, and pair each feature `a` of the first half with the
+    feature `b` at the same place in the second half. We treat a pair (a, b) as a point in a plane,
+    and rotate it by an angle, which is the token's position times the pair's speed:
 
         (a, b)  ->  (a cos - b sin,  b cos + a sin)
 
@@ -183,9 +184,11 @@ class Rotary(nn.Module):
     their dot product stays as it was. So all that counts is how much further we rotate one than
     the other. And that depends only on how far apart the two tokens are.
 
-    Each pair has its own speed. The first turns by 1 radian for each token, and the last by about
-    1 / ROPE_THETA. We need both, as a clock needs both hands. A fast pair tells neighbours apart,
-    but soon goes full circle. A slow pair hardly moves between neighbours, but doesn't repeat.
+    Each pair has its own speed. The first pair is the fastest: it turns 1 radian further with each
+    position. The last pair is thousands of times slower. We need fast pairs and slow pairs, as a
+    clock needs both hands. A fast pair tells neighbours apart, but soon goes full circle, and then
+    two distances look alike. A slow pair hardly moves between neighbours, but tells long distances
+    apart.
     """
 
     cos: Tensor
@@ -210,7 +213,7 @@ class Rotary(nn.Module):
         length = x.size(1)
         cos = self.cos[:length, None].to(x.dtype)  # [T, 1, pairs], as all heads use the same angles
         sin = self.sin[:length, None].to(x.dtype)
-        # The first half of a head has each pair's a, and the second half has each pair's b:
+        # We rotate all the pairs at once, with the help of a copy of `x` whose halves are swapped:
         #
         #                 first half       second half
         #     x           a                b

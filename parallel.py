@@ -15,7 +15,8 @@ which is the weights, their gradients and the optimizer's state:
                             all-reduce of its gradient shards, between the replicas
 
 No function here changes a key in the model's state dict, except that DDP puts "module." in front of
-each. Call the functions in the same order as this example, which you can run with torchrun:
+each. Apply recompute first, then the wrapper, and then prefetch. You can run this example with
+torchrun:
 
     import time
     import torch
@@ -26,7 +27,7 @@ each. Call the functions in the same order as this example, which you can run wi
     model = torch.nn.TransformerEncoder(layer, num_layers=2)
     meshes = parallel.build_meshes("cpu")
     parallel.apply_recompute(model, "full")
-    parallel.apply_fsdp2(model, meshes.data, blocks="layers.*")
+    parallel.apply_fsdp2(model, meshes.data)
     parallel.apply_prefetch(model, forward=1, backward=1)
     model(torch.randn(2, 5, 16)).sum().backward()
     torch.distributed.destroy_process_group()
@@ -89,8 +90,8 @@ def apply_ddp(
     backward, a hook starts a bucket's all-reduce as soon as all the gradients in it are ready.
 
     If a forward leaves some parameter out, its gradient never comes, and its bucket is never ready.
-    DDP then raises an error in the next step. With `find_unused`, DDP searches each forward's graph
-    for such parameters, and doesn't wait for them. The search takes time, so it is off by default.
+    The job then hangs, or fails in the next step. With `find_unused`, DDP searches each forward's
+    graph for such parameters, and doesn't wait for them. That takes time, so it is off by default.
 
     `sync_buffers` copies rank 0's buffers, such as BatchNorm's statistics, before each forward.
     """
@@ -101,8 +102,9 @@ def apply_ddp(
         gradient_as_bucket_view=True,  # each .grad is a view of its bucket, and not a second copy
     )
     _set_sync_of_buffers(wrapped, sync_buffers)
-    # DDP has just made its buckets, and has left any frozen parameter out of them. If you unfroze
-    # that parameter later, nothing would average its gradient. So we make that an error.
+    # DDP makes its buckets when it wraps the model, and leaves any frozen parameter out of them. If
+    # you unfroze that parameter later, nothing would average its gradient. So we make that an
+    # error.
     _refuse_later_unfreezing(wrapped)
     return wrapped
 
@@ -124,7 +126,8 @@ def apply_fsdp2(
     """Shards each weight by rows, in place. Build the optimizer afterwards, so it gets the shards.
 
     As in lesson 13, a unit is the weights that are all-gathered together. Each block becomes a
-    unit. All the other weights, such as the embedding and the head, form one more unit: the root.
+    unit. All the other weights form one more unit, called the root. In a transformer, the root has
+    the embedding, which runs before the blocks, and the output layer, which runs after them.
 
     mesh                     The ranks, as `build_meshes(...).data`. With replicas, we get HSDP.
     reshard_after_forward    Frees a block's full weights after its forward. If you turn this off,
@@ -133,18 +136,18 @@ def apply_fsdp2(
                              computes in it. The shards keep their own dtype.
     reduce_dtype             The gradients are averaged in this dtype.
     offload                  Keeps the shards in the CPU's memory, and updates them there.
-    find_unused              Allows for a forward that leaves some weight out on some ranks. FSDP2
-                             packs only the gradients that a rank has into its reduce-scatter. So it
-                             could add one rank's gradient of A to another rank's of B, with no
-                             error. We prevent that, for one small all-reduce in each backward.
+    find_unused              Allows a forward to skip a weight on some ranks. FSDP2 packs a unit's
+                             gradients into one buffer, and leaves out any that is missing, so the
+                             ranks' buffers would not line up. We fill the gaps with zeros. This
+                             option costs one small all-reduce in each backward.
 
-    All ranks must call the same blocks, since each call of a block starts an all-gather.
+    All ranks must call the same blocks in the same order, since each call starts an all-gather.
     """
     units = find_blocks(model, blocks)
     _check_no_weight_is_in_two_units(model, units)
     # DDP begins by copying rank 0's weights to all ranks. FSDP doesn't, so we do. Otherwise, HSDP's
-    # replicas could start from different values. They all get the same updates, so they would stay
-    # different for ever.
+    # replicas could start from different values. They share only their gradients, and never their
+    # weights, so nothing would correct that.
     _copy_from_the_first_rank(model, mesh)
 
     # `fully_shard` makes a unit of those weights in a module that are in no unit yet. It replaces
@@ -154,12 +157,11 @@ def apply_fsdp2(
     for block in units:
         fully_shard(block, reshard_after_forward=reshard_after_forward, **options)
     # The model comes last, so that the root gets only what the blocks have left. FSDP2 doesn't
-    # reshard the root after forward, since backward begins at once, with the root's head.
+    # reshard the root after forward, since the first thing that backward needs is the output layer.
     fully_shard(model, **options)
 
-    # That is all that a training step needs. Our own hooks add `find_unused`. They also reshard the
-    # root after a forward that has no backward, as in validation, where FSDP2 would leave it full.
-    _add_our_own_hooks(model, units, mesh, find_unused)
+    _keep_sharded_between_steps(model)
+    _allow_unused_weights(model, units, mesh, find_unused)
 
 
 def _fsdp2_options(
@@ -189,7 +191,9 @@ class Meshes:
     """
 
     data: DeviceMesh
-    batch_group: dist.ProcessGroup  # the ranks of `data` as one group, among which to split a batch
+    # A mesh has process groups only for its rows and its columns. To count a batch's tokens, as in
+    # lesson 5, we need an all-reduce over all the ranks of `data`. This is the group for that.
+    batch_group: dist.ProcessGroup
     # For tensor and expert parallelism, in later lessons. Without those, they are None.
     tp: DeviceMesh | None
     expert_data: DeviceMesh | None
@@ -222,34 +226,36 @@ def _build_grid(device_type: str, replicas: int, **axes: int) -> DeviceMesh:
 def apply_prefetch(
     model: nn.Module, *, forward: int = 1, backward: int = 1, blocks: Choice = None
 ) -> None:
-    """Has each FSDP2 unit start the next blocks' all-gathers, to overlap with its own computing.
+    """Sets up prefetching, in which FSDP2 all-gathers a block while an earlier one still computes.
 
-    That is called prefetching. `forward` and `backward` say how many blocks ahead to go. With 1:
+    `forward` and `backward` say how many blocks ahead to go. With three blocks, and 1 for both:
 
-        in forward,  this unit     root    block 1    block 2    block 3
-                     prefetches    1       2          3          nothing
-        in backward, this unit     root    block 3    block 2    block 1
-                     prefetches    3       2          1          nothing
+        in forward                             in backward
+        the root prefetches block 1            the root prefetches block 3
+        block 1 prefetches block 2             block 3 prefetches block 2
+        block 2 prefetches block 3             block 2 prefetches block 1
 
-    Each block that is prefetched takes the memory of its full weights. A 0 leaves FSDP2's default,
-    which is to prefetch one unit in backward, and none in forward.
+    Each block that is prefetched takes the memory of its full weights. `forward=0` turns off the
+    prefetch in forward. In backward, FSDP2 always prefetches at least one block, even with
+    `backward=0`.
     """
     _check_is_fsdp2(model)
     root: Any = model
     in_order: list[Any] = find_blocks(model, blocks)
     if forward:
-        for i, unit in enumerate([root, *in_order]):
-            ahead = in_order[i : i + forward]  # the root is number 0, so in_order[i] comes next
+        units = [root, *in_order]
+        for i, unit in enumerate(units):
+            ahead = units[i + 1 : i + 1 + forward]
             unit.set_modules_to_forward_prefetch(_units_in(ahead))
     if backward:
-        in_reverse = in_order[::-1]
-        for i, unit in enumerate([root, *in_reverse]):
-            ahead = in_reverse[i : i + backward]
+        units = [root, *reversed(in_order)]
+        for i, unit in enumerate(units):
+            ahead = units[i + 1 : i + 1 + backward]
             unit.set_modules_to_backward_prefetch(_units_in(ahead))
 
 
 def _units_in(blocks: Sequence[nn.Module]) -> list[FSDPModule]:
-    """Usually this is just the blocks.
+    """Returns the FSDP2 units in these blocks. Usually each block is exactly one unit.
 
     But you may have called `fully_shard` on a part of a block too. That part is then a unit of its
     own, which torch calls an FSDPModule, and it must be prefetched along with its block.
@@ -261,9 +267,9 @@ def _units_in(blocks: Sequence[nn.Module]) -> list[FSDPModule]:
 
 
 def apply_recompute(model: nn.Module, mode: str, *, blocks: Choice = None) -> None:
-    """Has each block save fewer activations in forward, and compute them again in backward.
+    """Makes each block save fewer activations in forward, and compute them again in backward.
 
-    "full"         Saves only the block's inputs, as in lesson 12. Its whole forward runs twice.
+    "full"         Saves only the block's inputs, as in lesson 12. Its forward runs twice.
     "selective"    Also saves the results of its matmuls and its attention, which are most of the
                    work. So this frees less memory, but only the cheap operators run twice.
     "reentrant"    Is "full" in torch's older form, which runs a second backward inside the first,
@@ -275,10 +281,15 @@ def apply_recompute(model: nn.Module, mode: str, *, blocks: Choice = None) -> No
         return
     wrap = {"full": _full, "selective": _selective, "reentrant": _reentrant}[mode]
     for block in find_blocks(model, blocks):
-        _prevent_double_counting_by_batch_norm(block)  # its statistics would see each batch twice
-        # We wrap the block's `forward` method, and not the block. FSDP's hooks are on the block,
-        # and so they stay outside. The second forward then runs no hook, and no all-gather: it uses
-        # the weights that FSDP has just all-gathered for this block's backward.
+        # BatchNorm updates its running statistics in forward. The second forward must not do so
+        # too.
+        _prevent_double_counting_by_batch_norm(block)
+        # We replace the block's `forward` by a new function, which hands the original `forward` to
+        # torch's `checkpoint`. The block stays the same module, so its weights keep their names.
+        #
+        # FSDP's hooks on the block run before and after `forward`, so they are not repeated.
+        # The second forward needs no all-gather anyway: FSDP has just all-gathered the block's
+        # weights for its backward.
         _wrap_forward(block, wrap)
     # A Hugging Face model appends each forward's keys and values to a cache, which is meant for
     # generating text. The second forward would append them again, so we turn that cache off.
@@ -729,10 +740,13 @@ def _outside_inner_units(module: nn.Module) -> list[nn.Module]:
 # Our own hooks for FSDP2: validating, generating and loading
 
 
-def _add_our_own_hooks(
+def _keep_sharded_between_steps(model: nn.Module) -> None:
+    _BetweenSteps(model)  # it registers its own methods as the model's hooks
+
+
+def _allow_unused_weights(
     model: nn.Module, units: list[nn.Module], mesh: DeviceMesh, find_unused: bool
 ) -> None:
-    _BetweenSteps(model)
     if find_unused and mesh.size() > 1:
         _UnusedWeights([model, *units], mesh)
 
@@ -894,11 +908,24 @@ def _is_in_backward() -> bool:
 class _UnusedWeights:
     """Does for FSDP2 what `find_unused_parameters` does for DDP.
 
-    FSDP2 packs only the gradients that this rank has. If rank 0 used head A and rank 1 head B, it
-    would add A's gradient to B's. So we fill in zeros for the missing ones. When backward ends, we
-    drop the gradient of a weight that no rank used, or the optimizer would still decay it.
+    FSDP2 lays a unit's gradients end to end in one buffer, and reduce-scatters that buffer. A
+    weight that has no gradient is left out. Say that a unit has the weights A, B and C, and that
+    rank 0 uses A and C, while rank 1 uses B and C:
 
-    torch's `set_reduce_scatter_unused_params` does only the first half, and 2.11 lacks it. So we
+                           plain FSDP2     with this class
+        rank 0's buffer    [ A | C ]       [ A | 0 | C ]
+        rank 1's buffer    [ B | C ]       [ 0 | B | C ]
+
+    If A and B have the same size, plain FSDP2 adds A's gradient to B's, and raises no error. So we
+    fill in zeros, as on the right.
+
+    But zeros are wrong for a weight that no rank has used, in any of the step's micro-batches. An
+    optimizer skips a weight whose gradient is None. If the gradient is zero, momentum and weight
+    decay still move the weight. So when backward ends, the ranks all-reduce one flag for each
+    weight, which says whether it was unused. If it was unused on all ranks, we set its `.grad` to
+    None.
+
+    torch's `set_reduce_scatter_unused_params` only fills in the zeros, and 2.11 lacks it. So we
     wrap two private methods of FSDP2's parameter groups. Each unit with weights has one group.
     """
 

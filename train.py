@@ -13,8 +13,8 @@ its strategy, which is the technique that averages the gradients: DDP, a stage o
 
 The three functions that matter are `train`, which is the loop, `Job.step`, which is one optimizer
 step, and `build_model`, which applies the techniques. Throughout, `config` holds the flags, so that
-`--batch-size` is `config.batch_size`. The modules from the folder chores/ read the flags, print,
-and check for bad input. You need not open them.
+`--batch-size` is `config.batch_size`. The modules from the folder chores/ do the routine work of
+starting, stopping, printing and checking the flags. You need not open them.
 
 A few lines serve tensor parallelism (--tp) and models with experts (--experts), which come in
 lessons 16 to 18. Without those flags they do nothing, and their code comes after the main part.
@@ -60,19 +60,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> None:
     config = job.config
-    # `seen` counts the sequences that we have trained on, and so is our place in the data. We can't
-    # work it out from the step, because a run may resume with another batch size.
-    steps_done, seen = 0, 0
+    resumed_at = 0  # the step of the checkpoint that we go on from, if there is one
+    # `seen` counts the sequences that we have read so far, and so is our place in the data. We
+    # can't work it out from the step, because a run may resume with another batch size.
+    seen = 0
     if resume_from:
-        steps_done, seen = resume(job, corpus, resume_from)
+        resumed_at, seen = resume(job, corpus, resume_from)
     divergence = watch_for_divergence(job)
 
     with (
         stopping.on_signals(job.device) as vote_to_stop,
-        report.step_log(config, job.device, steps_done) as log,
+        report.step_log(config, job.device, resumed_at) as log,
     ):
-        for step in range(steps_done + 1, config.steps + 1):
-            with report.profile(config, step, steps_done):  # does nothing without --profile
+        for step in range(resumed_at + 1, config.steps + 1):
+            with report.profile(config, step, resumed_at):  # does nothing without --profile
                 start = time.perf_counter()
                 # Every rank makes the same global batch, and `job.step` takes this rank's part.
                 batch = corpus.batch_after(seen, config.batch_size, config.seed)
@@ -84,9 +85,9 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
                 # all-reduce. If any rank has had a signal, all ranks stop after this step.
                 must_stop = vote_to_stop()
 
-                # On a GPU, the host runs ahead of the device (lesson 2), so a clock on the host can
-                # stop too early. Not here: the vote's all-reduce was queued behind the step's work,
-                # and `vote_to_stop` has waited for its result. So the device has finished the step.
+                # On a GPU, the host runs ahead of the device (lesson 2). So before we read the
+                # clock, the host must wait for the device to finish the step. The vote has seen to
+                # that, because it ends by reading its result from the device, as `.item()` does.
                 metrics["seconds"] = time.perf_counter() - start
 
             seen += config.batch_size
@@ -95,9 +96,9 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
                 metrics["validation_loss"] = validate(job, corpus)
             log(metrics)
 
-            # A step whose gradient has an inf or a NaN skips its update. Except in float16, where
-            # that is normal now and then, it means that the weights may be ruined. So we don't save
-            # after such a step, and after ten of them in a row, `check` ends the run.
+            # If a gradient has an inf or a NaN, `job.step` skips the update. That may be bad luck
+            # with one batch, so we go on. But it may also mean that earlier updates have ruined the
+            # weights, so we don't save now. After ten such steps in a row, `check` ends the run.
             is_finite = divergence.check(step, metrics["loss"], metrics["skipped"])
             wants_to_save = must_stop or config.is_due(step, config.save_every)
             if config.out and wants_to_save and is_finite:  # `out` is the folder for checkpoints
@@ -105,7 +106,7 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
             if must_stop:
                 stopping.say_stopped(config, step, is_finite)
                 return
-    finish(job, corpus, steps_done)  # exports the weights, and prints a sample of generated text
+    finish(job, corpus, resumed_at)  # exports the weights, and prints a sample of generated text
 
 
 # One step
@@ -199,16 +200,19 @@ def learning_rate(config: flags.Config, step: int) -> float:
 def sync_mode(config: flags.Config) -> str:
     """Says in which of a step's micro-batches the ranks average their gradients.
 
-    With "every", they do so in every backward. With "last", they use lesson 5's `no_sync`, and
-    average only in the last backward. That sends less, but until then each rank must hold full
-    gradients. So we take "last" for the strategies that have memory for full gradients anyway.
+    "every"            They average in every backward.
+    "last"             They use lesson 5's `no_sync`, and average only in the last backward.
+    "replicas-last"    For HSDP, as in lesson 9. They reduce-scatter within a replica in every
+                       backward, but all-reduce between the replicas only in the last backward.
+
+    "last" sends least, but each rank must hold full gradients until the last backward. So we choose
+    it only for the strategies that hold full gradients anyway.
     """
     if config.grad_sync:  # --grad-sync overrules us
         return config.grad_sync
     if config.strategy in ("single", "ddp", "zero1"):
         return "last"
     if config.strategy == "fsdp2" and config.replicas > 1:
-        # HSDP, as in lesson 9: reduce-scatter in every backward, and all-reduce only in the last.
         return "replicas-last"
     if config.strategy == "fsdp1":
         return sync_mode_of_fsdp1(config)  # usually "every", but two of its options need "last"
@@ -218,8 +222,9 @@ def sync_mode(config: flags.Config) -> str:
 def seed_dropout(config: flags.Config, step: int, batch_group: dist.ProcessGroup) -> None:
     """Seeds torch's random generator anew in each step, from --seed, the step and the rank.
 
-    A run that resumes in the same layout then draws the same dropout masks as an unbroken run, and
-    no checkpoint need store the generator's state. The rank in the seed gives each its own masks.
+    A run that resumes with the same flags and ranks then draws the same dropout masks as an
+    unbroken run. So a checkpoint doesn't have to store the generator's state. We include the rank
+    because otherwise all ranks would draw the same masks.
     """
     rank = rank_for_dropout(config, batch_group)
     torch.manual_seed(zlib.crc32(f"{config.seed} {step} {rank}".encode()))  # a hash of the three
@@ -235,10 +240,11 @@ def build_job(
     resume_from: Path | None = None,
     meshes: parallel.Meshes | None = None,  # to reuse those of an earlier job
 ) -> Job:
-    """Follows lesson 15: a model on the meta device, then sharding, then values, then Adam."""
+    """Follows lesson 15: a model on the meta device, then sharding, then values, then AdamW."""
     flags.check_layout(config, device.world_size(), where.type)
     # `weights` is usually None, and the model then gets random ones. With --init-from FILE, it is
-    # that file's weights. With --resume, it is zeros, which are quick to make and soon overwritten.
+    # that file's weights. With --resume, it is zeros, which are quick to make. `train` will then
+    # load the checkpoint's weights over those zeros.
     weights = starting.first_weights(config, resume_from)
     model, materialize = device.deferred(
         lambda: toy.Transformer(config.shape),  # `toy` is model.py
@@ -263,7 +269,7 @@ def job_from_meta_model(
     dtype = getattr(torch, config.dtype_on(where.type))  # from a name such as "bfloat16"
     count = count_parameters(model)  # now, since under FSDP1 a rank would count only its shards
     model = build_model(config, model, meshes, dtype, materialize)
-    # The optimizer comes after the sharding, so that the parameters that it gets are the shards.
+    # Sharding replaces the model's parameters. The optimizer needs the new ones, so it comes last.
     optimizer = build_optimizer(config, model, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
     loss_scale = accumulate.LossScale() if dtype == torch.float16 else None
     cross_entropy = build_cross_entropy(config)
@@ -311,7 +317,7 @@ def build_model(
         case "fsdp2":  # if the mesh has replicas, this is HSDP
             shard_experts(config, model, meshes, dtype)  # for --experts
             options = fsdp2_options(config, dtype)
-            # Our model uses every weight in every forward, so FSDP needn't look for unused ones.
+            # `find_unused` is for a model whose forward sometimes skips a weight. Ours never does.
             parallel.apply_fsdp2(model, meshes.data, find_unused=False, **options)
             parallel.apply_prefetch(
                 model, forward=config.forward_prefetch, backward=config.backward_prefetch
@@ -328,16 +334,18 @@ def build_model(
 def build_optimizer(
     config: flags.Config, model: nn.Module, kind: Callable[..., Any], **settings: Any
 ) -> torch.optim.Optimizer:
-    # As is usual, the weights of the normalization layers get no weight decay. Most code tells them
-    # apart by their being 1-D. We go by their names, because FSDP1 makes every parameter 1-D.
+    # As is usual, the weights of the normalization layers get no weight decay. Most code finds
+    # those weights by looking for 1-D parameters. But FSDP1 flattens its weights (lesson 13), and
+    # then lists every one of them as a 1-D parameter. So we find the norms by their names.
     decayed = [p for name, p in model.named_parameters() if "norm" not in name]
     norms = [p for name, p in model.named_parameters() if "norm" in name]
     groups = [{"params": decayed, "weight_decay": config.weight_decay}]
     if norms:
         groups.append({"params": norms, "weight_decay": 0.0})
     if config.strategy in ("zero1", "zero2"):
-        # This optimizer keeps state for our shards alone. It also puts hooks on the weights, which
-        # reduce-scatter the gradients. For stage 1, `sync_mode` lets them send only once a step.
+        # zero.py has one optimizer for both stages. It keeps state for our shards alone, and its
+        # hooks reduce-scatter the gradients in every backward, as in lesson 7. Stage 1 should do so
+        # only once in a step, which is why `sync_mode` chooses "last" for it.
         stage = 1 if config.strategy == "zero1" else 2
         return zero.ZeroOptimizer(groups, kind, stage, model=model, lr=config.lr, **settings)
     return kind(groups, lr=config.lr, **settings)
@@ -521,13 +529,13 @@ def resume(job: Job, corpus: data.Corpus, path: Path) -> tuple[int, int]:
     )
 
 
-def finish(job: Job, corpus: data.Corpus, steps_done: int) -> None:
+def finish(job: Job, corpus: data.Corpus, resumed_at: int) -> None:
     config, model = job.config, job.model
     if config.export:
         extra = {"is_text": corpus.is_text}  # scripts/use.py needs to know what a token is
         checkpoint.export(config.export, model, settings=asdict(config.shape), extra=extra)
         report.say(f"exported    {config.export}")
-    if config.eval_batches and steps_done == config.steps:  # the run had no step left to validate
+    if config.eval_batches and resumed_at == config.steps:  # the run had no step left to validate
         report.say(f"validation  loss {validate(job, corpus):.3f}")
     if config.sample_tokens:
         text = report.sample(config, corpus, model, job.forward)

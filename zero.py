@@ -19,7 +19,7 @@ The code here adds three things to those lessons:
 
 To read such a gradient yourself, call its `.full_tensor()` on every rank, or you will see just one
 shard. All ranks must run equally many backwards. In stage 3, they must also call the same blocks in
-the same order.
+the same order. To accumulate micro-batches under stage 1, use `no_sync`, as you would with DDP.
 
     import time
     import torch
@@ -61,7 +61,8 @@ from torch.utils._pytree import tree_map_only  # no public name
 
 __all__ = ["ZeroOptimizer", "apply_zero3"]
 
-# torch's two collectives. They got these names in torch 2.13.
+# torch's two collectives. The lessons used forms that take a list with one tensor for each rank.
+# These forms take one long tensor instead. Their names end in `_single` from torch 2.13 on.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
@@ -78,9 +79,9 @@ _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.redu
 class _Bucket:
     """Several weights that share one collective.
 
-    A collective takes a single tensor, so we pack the weights into a buffer. The buffer has one
-    piece for each rank. A rank's piece has the rows that this rank owns, of every weight in the
-    bucket. Here are 3 ranks, a weight A with 5 rows, and a weight B with 3 rows:
+    Our collectives take a single tensor, so we pack the weights into a buffer. The buffer has one
+    piece for each rank. Rank 0's piece has the rows that rank 0 owns, of every weight in the
+    bucket, and so on. Here are 3 ranks, a weight A with 5 rows, and a weight B with 3 rows:
 
                            A         B
         rank 0's piece     a0 a1     b0
@@ -101,7 +102,7 @@ class _Bucket:
         self.weights = weights
         self.params = {weight.full for weight in weights}
         self.collectives = _choose_collectives(weights)  # a `_Collectives`, the next class
-        self.shard_buffer = _ShardBuffer(weights)  # it has memory only from `pack` to `unpack`
+        self.shard_buffer = _ShardBuffer(weights)  # it has memory only during an all-gather
 
     def start_all_gather(self, shards: list[Tensor]) -> Callable[[], None]:
         """Takes this rank's shard of each weight. `finish` then fills in each `weight.full`."""
@@ -112,7 +113,7 @@ class _Bucket:
         def finish() -> None:
             wait()
             buffer.unpack_into_full_weights()
-            buffer.check_all_ranks_sent_this_bucket()  # each piece ends with its bucket's number
+            buffer.check_all_ranks_sent_this_bucket()
 
         return finish
 
@@ -126,13 +127,14 @@ class _Bucket:
         def finish() -> dict[_Weight, Tensor]:
             wait()
             buffer.check_all_ranks_sent_this_bucket()
-            # `total` is a view of the buffer, and a view keeps all of the buffer's memory alive. So
-            # to free the buffer, we must put the mean into a new, smaller tensor. A caller that can
-            # spare the memory passes `keep_buffer`, which saves the time to allocate that tensor.
+            # Our own piece now has the sum over the ranks. To get the mean, we divide it by N.
             total = buffer.pieces[self.collectives.rank]
             if keep_buffer:
+                # Dividing in place is faster. But the mean is then a view of the buffer, so all N
+                # pieces of the buffer stay in memory for as long as the mean does.
                 mean = total.div_(self.collectives.ranks)
             else:
+                # This makes a new tensor, the size of one piece. The buffer can then be freed.
                 mean = total / self.collectives.ranks
             return buffer.unpack(mean)
 
@@ -187,9 +189,16 @@ def _finish(in_flight: list[Callable[[], None]], leave: int = 0) -> None:
 #     stage 1    sends nothing     sends nothing     reduce-scatter    the full local gradients
 #     stage 2    reduce-scatter    reduce-scatter    reduce-scatter    the shards of the mean
 #
-# So stage 1 sends less, and stage 2 holds less. Only the training loop knows which backward is the
-# last. Under stage 1, the loop must therefore run the earlier ones within lesson 5's `no_sync`. If
-# it doesn't, every backward reduce-scatters. The gradient is still right, but more is sent.
+# So stage 1 sends less, and stage 2 holds less.
+#
+# Both stages use the same hooks, which reduce-scatter in every backward unless they are turned off.
+# We can't turn them off ourselves, because only the training loop knows which backward is the last.
+# So for stage 1, the loop must run the earlier backwards within lesson 5's `no_sync`. A loop that
+# doesn't still gets the right gradient, but it sends as much as stage 2.
+#
+# If the loop decides when we send, then why does `ZeroOptimizer` have an argument `stage`? We use
+# it only to choose `keep_buffer` in `_Bucket.start_reduce_scatter`. Stage 1 has memory for full
+# gradients anyway, so it keeps the buffers, which is faster. Stage 2 must free them.
 
 
 class ZeroOptimizer(Optimizer):
@@ -199,10 +208,8 @@ class ZeroOptimizer(Optimizer):
     `params` may also be parameters, or groups of them, as for any optimizer. In that case, pass
     `model` as well, so that we can copy rank 0's buffers. `defaults` go to `optimizer_class`.
 
-    With `stage=1`, use `no_sync` for all but the last micro-batch. With `stage=2`, don't. It is
-    your `no_sync`, and not the number in `stage`, that decides when we reduce-scatter. The number
-    tells us whether a rank has memory for full gradients. Under stage 1 it has, so we pass
-    `keep_buffer`. Under stage 2 it has not, so we free each buffer as soon as we can.
+    For stage 1, pass `stage=1`, and also use `no_sync` for all but the last micro-batch. For stage
+    2, pass `stage=2`, and leave `no_sync` out.
 
     A rank updates only its own rows, so `optimizer_class` must update each element without looking
     at the others. SGD and Adam do. An optimizer that needs the whole matrix is refused.
@@ -224,7 +231,7 @@ class ZeroOptimizer(Optimizer):
         self._make_inner = functools.partial(optimizer_class, **defaults)
         super().__init__(params, {})  # this fills in `self.param_groups`
 
-        # The reducer hooks into backward, and reduce-scatters the gradients. It is the next class.
+        # The reducer hooks into backward, and reduce-scatters the gradients: see `_Reducer`.
         self._reducer = _ReducerForAnyLoop(group, stage, bucket_bytes)
         _check_can_update_shards(self, self.param_groups)
         for param_group in self.param_groups:
@@ -232,24 +239,29 @@ class ZeroOptimizer(Optimizer):
         if model is not None:
             _copy_from_rank_0(model.buffers(), group)
 
-        # The inner optimizer does the updates. As in lesson 6, its parameters are only our shards.
+        # This class is an outer optimizer, which has the full weights. The updates are done by an
+        # inner optimizer. As in lesson 6, the inner one's parameters are only our shards.
         self._inner = self._make_inner(_param_groups_of_shards(self))
-        self.defaults = self._inner.defaults
-        _take_state_from_inner(self)
+        _take_defaults_from_inner(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._reducer.reduce_leftover_gradients()  # if even the last backward was under `no_sync`
+        # If the loop ran even its last backward under `no_sync`, we must send the gradients now.
+        self._reducer.reduce_leftover_gradients()
 
         # 1. Update our shards. Each is a view, so this changes our own rows of the full weight.
         for weight in self._reducer.weights.values():
             weight.shard.grad = weight.local_tensor_of(weight.full.grad)  # unwraps the DTensor
-        # Schedulers and checkpoints look at this outer optimizer. So between steps, it is the one
-        # that has the settings, such as the learning rate, and the state, such as Adam's moments.
+        # A scheduler sets the learning rate in this outer optimizer, and a checkpoint looks for
+        # Adam's moments in it too. Neither knows of the inner optimizer. So we hand the rate and
+        # the moments to the inner optimizer before its step, and take the new moments back after
+        # its step.
         _give_state_to_inner(self)
         self._inner.step()
         _take_state_from_inner(self)
+        for weight in self._reducer.weights.values():
+            weight.shard.grad = None  # so that `zero_grad` can free the gradient's memory
 
         # 2. All-gather the updated shards, so that every rank has all the new rows.
         in_flight = []
@@ -284,15 +296,17 @@ class ZeroOptimizer(Optimizer):
 class _Reducer:
     """The hooks that reduce-scatter each bucket while backward is still running.
 
-    Autograd calls two hooks for each parameter: one just before it adds a gradient to `.grad`, and
-    one just after. In a whole backward, the methods below therefore run in this order:
+    Autograd calls two hooks for each parameter: `before_gradient` just before it adds a gradient to
+    `.grad`, and `after_gradient` just after. It has no hook for the start of a backward, so we
+    treat the first `before_gradient` as the start. In a whole backward, the methods run in this
+    order:
 
-        before_backward                    once. This backward's first `before_gradient` calls it.
+        before_backward                    once, at the start
         before_gradient, after_gradient    for each parameter. A bucket is sent when it is ready.
         after_backward                     once, when autograd has finished
 
-    This class is all that an ordinary loop needs. `ZeroOptimizer` uses `_ReducerForAnyLoop`, which
-    is a subclass that also copes with some rare loops.
+    This class has all the hooks that an ordinary loop needs. `ZeroOptimizer` uses
+    `_ReducerForAnyLoop`, which is a subclass that also copes with such things as recompute.
     """
 
     def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
@@ -319,8 +333,7 @@ class _Reducer:
         # The buckets come in the order in which we expect their gradients: the last layer's first.
         self.buckets = self.planner.plan()
         self.unsent = list(self.buckets)
-        # The parameters that this backward has reached. We use a dict, as it remembers their order.
-        self.ready: dict[Tensor, bool] = {}
+        self.ready: set[Tensor] = set()  # the parameters that this backward has given a gradient
         self.in_flight: list[Callable[[], None]] = []
 
         # An earlier micro-batch may have left a shard of the mean gradient in `.grad`. Autograd is
@@ -333,7 +346,7 @@ class _Reducer:
                 param.grad = None
 
     def after_gradient(self, param: Tensor) -> None:
-        self.ready[param] = True
+        self.ready.add(param)
         # If a model branches on its data, the ranks' buckets may become ready in different orders.
         # But all ranks must send them in the same order, or one rank's bucket would be added to
         # another rank's different bucket. So only the first unsent bucket may go, even if a later
@@ -342,7 +355,7 @@ class _Reducer:
             self.send(self.unsent.pop(0))
 
     def is_ready(self, bucket: _Bucket) -> bool:
-        return bucket.params <= self.ready.keys()  # for sets, <= means "is a subset of"
+        return bucket.params.issubset(self.ready)
 
     def send(self, bucket: _Bucket) -> None:
         # `take_local_gradient` returns the parameter's `.grad`, and sets `.grad` to None.
@@ -356,13 +369,13 @@ class _Reducer:
                 self.means[weight.full] = weight.accumulate(self.means.get(weight.full), mean)
 
         # This bucket stays in flight while backward goes on. But we do wait for the previous
-        # bucket. Otherwise, on a slow link, the buffers would pile up to the size of the model.
+        # bucket. Otherwise, on a slow link, buffers would pile up, and stage 2 would save nothing.
         self.in_flight.append(finish_and_accumulate)
         _finish(self.in_flight, leave=1)
 
     def after_backward(self) -> None:
         # If this rank's forward didn't use some weight, that weight's bucket never became ready.
-        # The other ranks are waiting for the bucket, so we send it now, and all those behind it.
+        # Other ranks may be waiting for the bucket, so we send it now, and all those behind it.
         while self.sync and self.unsent:
             self.send(self.unsent.pop(0))
         _finish(self.in_flight)
@@ -402,8 +415,9 @@ def apply_zero3(
     unit. All the other weights, such as the embedding and the head, form one more unit: the root.
 
     To prefetch a unit is to start its all-gather early, while the unit before it still computes.
-    For that we must know which block comes next, so list `blocks` in the order in which they run.
-    With three blocks, a micro-batch goes like this:
+    To unshard that unit later, we need only wait for the all-gather to finish. To prefetch, we must
+    know which block comes next, so list `blocks` in the order in which they run. With three blocks,
+    a micro-batch goes like this:
 
         forward    root       unshard the root and prefetch 1, compute the embedding
                    block 1    unshard 1 and prefetch 2, compute, reshard 1
@@ -417,8 +431,10 @@ def apply_zero3(
                    root       compute the embedding
                    the end    reduce-scatter and reshard 1, and then the root
 
-    We learn that a block's backward is over only when the next block's backward begins. No block
-    follows block 1, so its reduce-scatter waits for the end of the whole backward.
+    Our hooks tell us when a block's backward begins, but not when it ends. Still, block 3's
+    backward has ended by the time that block 2's begins. So it is block 2's hook that
+    reduce-scatters and reshards block 3. No block's backward comes after block 1's, so block 1 must
+    wait for the end.
 
     Forward reshards neither the root nor the last block, because backward begins with those two.
     With `reshard_after_forward=False`, forward reshards no block at all. That takes more memory,
@@ -438,20 +454,25 @@ def apply_zero3(
 
     mesh = DeviceMesh.from_group(group or _all_ranks(), device_type)
     units = {module: _Unit(mesh, dtype) for module in [model, *blocks]}
-    _replace_parameters_by_shards(model, units)  # and gives each unit its `params`
+    _replace_parameters_by_shards(model, units)  # and gives each unit its weights
     _HooksForAnyLoop(model, units, reshard_after_forward)  # see `_Hooks`, below
 
 
 class _Unit:
     """Does to one unit's weights what lesson 8 did: unshard, reshard and reduce-scatter.
 
-    Each of `params` holds one weight's two parameters. The shard is `param.shard`, and the full
-    weight is `param.weight.full`.
+    For each of its weights, the unit has a `_ParameterPair`, whose methods swap the shard and the
+    full weight in and out of the model. The pair's two halves are:
+
+        pair.shard     the shard, which the optimizer updates
+        pair.weight    a `_Weight`, as in stages 1 and 2. The full weight is `pair.weight.full`.
+
+    We don't use the view `pair.weight.shard`, since its memory goes when the full weight's does.
     """
 
     def __init__(self, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
         self.mesh, self.dtype = mesh, dtype
-        self.params: list[_ShardedParameter] = []
+        self.pairs: list[_ParameterPair] = []
         self.finish_all_gather: Callable[[], None] | None = None  # set while one is in flight
         self.is_unsharded = False
 
@@ -462,34 +483,34 @@ class _Unit:
 
     def start_all_gather(self) -> None:
         """Does nothing if the unit is unsharded already, or its all-gather is in flight."""
-        if self.params and not self.is_unsharded and not self.finish_all_gather:
-            shards = [param.local_shard() for param in self.params]
+        if self.pairs and not self.is_unsharded and not self.finish_all_gather:
+            shards = [pair.local_shard() for pair in self.pairs]
             self.finish_all_gather = self.bucket.start_all_gather(shards)
 
     def unshard(self) -> None:
         self.start_all_gather()  # in case nothing has prefetched this unit
         if self.finish_all_gather:
-            for param in self.params:
-                param.allocate_full()
+            for pair in self.pairs:
+                pair.allocate_full()
             self.finish_all_gather()
             self.finish_all_gather = None
             self.is_unsharded = True
-        for param in self.params:
-            param.put_full_in_model()
+        for pair in self.pairs:
+            pair.put_full_in_model()
 
     def reshard(self) -> None:
         if self.finish_all_gather:  # we prefetched the unit, and then its block never ran
             self.unshard()  # a collective can't be cancelled, so we finish it
         if self.is_unsharded:
             self.is_unsharded = False
-            for param in self.params:
-                param.put_shard_in_model()
-                param.free_full()
+            for pair in self.pairs:
+                pair.put_shard_in_model()
+                pair.free_full()
 
     def start_reduce_scatter(self) -> Callable[[], None]:
         """Sends the local gradients. `finish` adds each mean gradient to its shard's `.grad`."""
-        training = {param.weight: param for param in self.params if param.trains()}
-        local_gradients = {weight: one.take_local_gradient() for weight, one in training.items()}
+        training = {pair.weight: pair for pair in self.pairs if pair.trains()}
+        local_gradients = {weight: pair.take_local_gradient() for weight, pair in training.items()}
         finish = self.bucket.start_reduce_scatter(local_gradients)
 
         def finish_and_accumulate() -> None:
@@ -504,14 +525,15 @@ class _Hooks:
     """The hooks that carry out the table in `apply_zero3`.
 
     This class is all that an ordinary loop needs. `apply_zero3` uses `_HooksForAnyLoop`, which is a
-    subclass that adds `no_sync`, and copes with such things as validation and frozen blocks.
+    subclass that adds `no_sync`, and copes with validation, frozen blocks and skipped blocks.
     """
 
     def __init__(
         self, model: nn.Module, units: dict[nn.Module, _Unit], reshard_after_forward: bool
     ) -> None:
         self.root, *self.blocks = units.values()
-        self.next_block = dict(itertools.pairwise(units.values()))  # the root's is the first block
+        # What to prefetch in forward: {root: block 1, block 1: block 2, ...}
+        self.next_block = dict(itertools.pairwise(units.values()))
         self.stay_unsharded = self.blocks[-1:] if reshard_after_forward else self.blocks
         self.ran: list[_Unit] = []  # the blocks that the latest forward has run, in order
         self.current: _Unit | None = None  # the block whose backward is running
@@ -538,10 +560,11 @@ class _Hooks:
     def post_forward(self, unit: _Unit, _module: Any, _inputs: Any, output: Any) -> None:
         if unit is self.root:
             return
-        # As in lesson 8, the gradient of a block's output arrives just before the block's own
-        # backward begins. So we put a hook on the output, and tell it this block's place in `ran`.
+        # Backward will go through the blocks in reverse, so we list the blocks as they run.
         self.ran.append(unit)
         position = len(self.ran) - 1
+        # As in lesson 8, the gradient of a block's output arrives just before the block's own
+        # backward begins. So we put a hook on the output.
         _call_before_backward_of(output, functools.partial(self.pre_backward, self.ran, position))
         if unit not in self.stay_unsharded:
             unit.reshard()
@@ -802,6 +825,17 @@ class _GradientBuffer:
 class _ReducerForAnyLoop(_Reducer):
     """Adds what `_Reducer` would get wrong in some loops. Each comment names its loop."""
 
+    # A model may run its layers in another order than it defines them. So we note the order in
+    # which backward reaches the parameters, and the planner then puts the buckets in that order.
+
+    def before_backward(self) -> None:
+        super().before_backward()
+        self.reached: list[Tensor] = []
+
+    def after_gradient(self, param: Tensor) -> None:
+        self.reached.append(param)
+        super().after_gradient(param)
+
     def send(self, bucket: _Bucket) -> None:
         # A loop may mix backwards with and without `no_sync`. Some ranks may then have merged a
         # weight's mean gradient into their local one. For a weight with rows, each rank does that
@@ -827,7 +861,7 @@ class _ReducerForAnyLoop(_Reducer):
                     self.merge_mean_into_local(weight)
         super().after_backward()
         if is_sending:
-            self.planner.learn_order(list(self.ready))
+            self.planner.learn_order(self.reached)
 
     def merge_mean_into_local(self, weight: _Weight) -> None:
         if weight.full in self.means:
@@ -907,6 +941,12 @@ def _param_groups_of_shards(outer: ZeroOptimizer) -> list[dict[str, Any]]:
     return [one | {"params": [shards[p] for p in one["params"]]} for one in outer.param_groups]
 
 
+def _take_defaults_from_inner(outer: ZeroOptimizer) -> None:
+    """Also takes its state, since some optimizers, such as Adagrad, make that before any step."""
+    outer.defaults = outer._inner.defaults
+    _take_state_from_inner(outer)
+
+
 def _give_state_to_inner(outer: ZeroOptimizer) -> None:
     outer._inner.param_groups = _param_groups_of_shards(outer)
     for param, weight in outer._reducer.weights.items():
@@ -918,7 +958,6 @@ def _take_state_from_inner(outer: ZeroOptimizer) -> None:
     for group, inner in zip(outer.param_groups, outer._inner.param_groups, strict=True):
         group.update(inner, params=group["params"])
     for param, weight in outer._reducer.weights.items():
-        weight.shard.grad = None
         if weight.shard in outer._inner.state:
             outer.state[param] = outer._inner.state.pop(weight.shard)
         # An optimizer that writes `p.data = new` has given the shard memory of its own. We copy the
@@ -962,8 +1001,14 @@ class _HooksForAnyLoop(_Hooks):
         a forward inside backward, which is a recompute    pre_forward, post_forward
         `generate`, or `model.head(x)` outside forward     run_as_forward
         a loss that doesn't use some block's output        pre_backward, catch_up
+        a forward that skips a block, on all ranks         unshard, pre_forward
         frozen blocks, and `no_sync`                       reduce_scatter
         a backward that raises an error                    recover
+
+    A weight that some rank didn't use needs nothing here. That is the reason why `_Hooks` goes by
+    the order of the blocks, and doesn't wait for each weight's gradient as `_Reducer` does. If it
+    waited, a rank with an unused weight would start the next block's all-gather while the other
+    ranks started this block's reduce-scatter, and the job would hang.
     """
 
     def __init__(
@@ -971,7 +1016,7 @@ class _HooksForAnyLoop(_Hooks):
     ) -> None:
         super().__init__(model, units, reshard_after_forward)
         self.units = list(units.values())
-        self.params = [param for unit in self.units for param in unit.params]
+        self.pairs = [pair for unit in self.units for pair in unit.pairs]
         self.prefetched = self.root  # the unit that we prefetched last
         self.in_root = False  # whether the model's own forward is running
         self.in_method = False  # whether `run_as_forward` is running
@@ -979,8 +1024,8 @@ class _HooksForAnyLoop(_Hooks):
         self.awaits_gradient = False  # whether no weight has got a gradient since that forward
         self.sync = True
         self.unreduced: set[_Unit] = set()  # the units in which `no_sync` has left local gradients
-        for param in self.params:
-            param.on_gradient = self.on_gradient
+        for pair in self.pairs:
+            pair.on_gradient = self.on_gradient
         vars(model).update(no_sync=functools.partial(_without_sync, self), reshard=self.reshard)
 
         for module, unit in units.items():
@@ -995,7 +1040,7 @@ class _HooksForAnyLoop(_Hooks):
         if hasattr(type(model), "generate"):
             vars(model)["generate"] = functools.partial(self.run_as_forward, model.generate)
         in_blocks = {inner for block in units if block is not model for inner in block.modules()}
-        owners = {module for param in self.root.params for module, _ in param.places}
+        owners = {module for pair in self.root.pairs for module, _ in pair.places}
         for part in owners - in_blocks - {model}:
             part.forward = self.with_the_root_unsharded(part.forward)
 
@@ -1037,9 +1082,9 @@ class _HooksForAnyLoop(_Hooks):
     def post_forward(self, unit: _Unit, module: Any, inputs: Any, output: Any) -> None:
         outputs = _tensors_in(output)
         storages = {one.untyped_storage() for one in outputs if one.layout == torch.strided}
-        for param in unit.params:  # a module may return a weight, as a table of positions does
-            if param.weight.bytes_by_rank.untyped_storage() in storages:
-                param.is_output = True
+        for pair in unit.pairs:  # a module may return a weight, as a table of positions does
+            if pair.weight.bytes_by_rank.untyped_storage() in storages:
+                pair.is_output = True
         if self.backward.is_running():
             self.after_recompute(unit, outputs)
             return
@@ -1053,8 +1098,8 @@ class _HooksForAnyLoop(_Hooks):
         if has_backward:
             super().post_forward(unit, module, inputs, outputs)
         if has_backward and self.in_root and unit in self.stay_unsharded:
-            for param in unit.params:  # a `zero_grad` before backward must find the shards
-                param.put_shard_in_model()
+            for pair in unit.pairs:  # a `zero_grad` before backward must find the shards
+                pair.put_shard_in_model()
         else:
             unit.reshard()
 
@@ -1079,9 +1124,9 @@ class _HooksForAnyLoop(_Hooks):
         # This forward may have no backward, while an earlier one still waits for its own. Or
         # `generate` may be running, and call the model again. In both cases the root stays.
         if self.awaits_backward or self.in_method:
-            for param in self.root.params:
-                param.put_shard_in_model()
-                param.lend_full_as_attribute()
+            for pair in self.root.pairs:
+                pair.put_shard_in_model()
+                pair.lend_full_as_attribute()
         else:
             self.reshard()
 
@@ -1164,9 +1209,9 @@ class _HooksForAnyLoop(_Hooks):
             return
         _finish(self.in_flight)  # so that no mean arrives after we have kept the local gradients
         self.unreduced.add(unit)
-        for param in unit.params:
-            if param.trains():
-                param.keep_local_gradient()
+        for pair in unit.pairs:
+            if pair.trains():
+                pair.keep_local_gradient()
 
     def after_backward(self) -> None:
         self.catch_up(0)
@@ -1175,7 +1220,7 @@ class _HooksForAnyLoop(_Hooks):
         # that only an earlier micro-batch ran, and one whose loss passed none of its outputs.
         for unit in self.blocks:
             if unit is not self.current:
-                full_weights = [param.weight.full for param in unit.params if param.trains()]
+                full_weights = [pair.weight.full for pair in unit.pairs if pair.trains()]
                 if unit in self.unreduced or any(one.grad is not None for one in full_weights):
                     self.post_backward(unit)
                 unit.reshard()
@@ -1187,9 +1232,9 @@ class _HooksForAnyLoop(_Hooks):
         """A backward that raises leaves full weights in the model, so `zero_grad` misses shards."""
         if self.backward.callback and not self.backward.is_running():  # it never reached its end
             self.backward.callback = None
-            for param in self.params:
-                if param.weight:
-                    param.weight.full.grad = param.shard.grad = None
+            for pair in self.pairs:
+                if pair.weight:
+                    pair.weight.full.grad = pair.shard.grad = None
             self.reshard()
 
     # Between steps
@@ -1198,17 +1243,17 @@ class _HooksForAnyLoop(_Hooks):
     def before_step(self, optimizer: Optimizer) -> None:
         """The last chance to see that the optimizer would not get the gradients that it should."""
         updated = {one for group in optimizer.param_groups for one in group["params"]}
-        params = [param for param in self.params if param.trains() and param.shard in updated]
-        if not params:  # it is the optimizer of some other model
+        pairs = [pair for pair in self.pairs if pair.trains() and pair.shard in updated]
+        if not pairs:  # it is the optimizer of some other model
             return
         for unit in self.units:
             if unit in self.unreduced:  # even the last backward was under `no_sync`
                 self.unreduced.remove(unit)
                 _finish([unit.start_reduce_scatter()])
-        for param in params:
-            param.weight.gradient_watch.check(param.shard.grad)
+        for pair in pairs:
+            pair.weight.gradient_watch.check(pair.shard.grad)
         # `backward(inputs=shards)` does nothing, as forward used the full weights and no shard.
-        if self.awaits_gradient and all(param.shard.grad is None for param in params):
+        if self.awaits_gradient and all(pair.shard.grad is None for pair in pairs):
             raise RuntimeError(
                 "no gradient has come since forward. Under stage 3, backward(inputs=...) gives "
                 "none, so leave `inputs` out; or, if you meant to skip backward, skip the step too"
@@ -1217,16 +1262,16 @@ class _HooksForAnyLoop(_Hooks):
     def before_state_dict(self, *_: Any) -> None:
         if current_thread() is main_thread():  # to another thread, a running backward looks failed
             self.recover()
-        for param in self.params:
-            module, name = param.places[0]
-            param.shard_watch.check(module._parameters[name])
+        for pair in self.pairs:
+            module, name = pair.places[0]
+            pair.shard_watch.check(module._parameters[name])
 
 
 def _trains(unit: _Unit) -> bool:
-    return any(param.trains() for param in unit.params)
+    return any(pair.trains() for pair in unit.pairs)
 
 
-class _ShardedParameter:
+class _ParameterPair:
     """One weight of stage 3: its shard, its full weight, and where the model keeps it."""
 
     shard: Any
@@ -1333,7 +1378,7 @@ class _ShardedParameter:
 @torch.inference_mode(False)  # a tensor that is made in inference mode could never train
 def _make_full_weights_and_bucket(unit: _Unit) -> _Bucket:
     """`apply_zero3` can't do this, as a model on the meta device has no real device yet."""
-    return _Bucket([param.make_full_weight(unit.dtype) for param in unit.params])
+    return _Bucket([pair.make_full_weight(unit.dtype) for pair in unit.pairs])
 
 
 def _replace_parameters_by_shards(model: nn.Module, units: dict[nn.Module, _Unit]) -> None:
@@ -1352,7 +1397,7 @@ def _replace_parameters_by_shards(model: nn.Module, units: dict[nn.Module, _Unit
         shard = nn.Parameter(weight.as_dtensor(weight.shard.clone()), param.requires_grad)
         for module, name in places[param]:
             setattr(module, name, shard)
-        unit.params.append(_ShardedParameter(places[param], unit.mesh, tag))
+        unit.pairs.append(_ParameterPair(places[param], unit.mesh, tag))
 
 
 def _shard_before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -10,9 +10,9 @@ up as large trainers are (Liang et al. 2024, "TorchTitan", arXiv:2410.06511):
     each step    global batch -> my micro-batches -> forward, backward -> clip -> update
 
 Two things are new. First, a large model fits on no rank, so we can't build it and then shard it.
-`device.deferred` builds it on torch's "meta" device, where a tensor has a shape but no memory, and
-records how `__init__` would have set each weight. We shard that model. To "materialize" it is then
-to replay the record, one weight at a time, and to keep only this rank's shard of each.
+`device.deferred` records how `__init__` would have set each weight, and gives us a model on torch's
+"meta" device, where a tensor has a shape but no memory. We shard that model. To "materialize" it is
+then to replay the record, one weight at a time, and to keep only this rank's shard of each.
 
 Second, the data must resume too. Now and then we save lesson 14's checkpoint: the shards of the
 weights and of Adam's state, and the step. A batch depends on the step alone, so that is enough.
