@@ -103,8 +103,7 @@ def apply_ddp(
     )
     _set_sync_of_buffers(wrapped, sync_buffers)
     # DDP makes its buckets when it wraps the model, and leaves any frozen parameter out of them. If
-    # you unfroze that parameter later, nothing would average its gradient. So we make that an
-    # error.
+    # you unfroze that parameter later, nothing would average its gradient.
     _refuse_later_unfreezing(wrapped)
     return wrapped
 
@@ -136,10 +135,10 @@ def apply_fsdp2(
                              computes in it. The shards keep their own dtype.
     reduce_dtype             The gradients are averaged in this dtype.
     offload                  Keeps the shards in the CPU's memory, and updates them there.
-    find_unused              Allows a forward to skip a weight on some ranks. FSDP2 packs a unit's
-                             gradients into one buffer, and leaves out any that is missing, so the
-                             ranks' buffers would not line up. We fill the gaps with zeros. This
-                             option costs one small all-reduce in each backward.
+    find_unused              Allows a forward to skip a weight on some ranks. A rank that skips it
+                             has no gradient for it, but all ranks must put equally many numbers
+                             into a reduce-scatter. So we give that rank a gradient of zeros. If
+                             your model never skips a weight, turn this off to save a little time.
 
     All ranks must call the same blocks in the same order, since each call starts an all-gather.
     """
@@ -160,6 +159,7 @@ def apply_fsdp2(
     # reshard the root after forward, since the first thing that backward needs is the output layer.
     fully_shard(model, **options)
 
+    # So it is backward that reshards the root. A validation has no backward, so there we do it.
     _keep_sharded_between_steps(model)
     _allow_unused_weights(model, units, mesh, find_unused)
 
@@ -182,9 +182,10 @@ class Meshes:
     For FSDP, `data` has one axis, named "shard", with all the ranks on it. For HSDP, it also has
     the axis "replicas". Here are 6 ranks as 2 replicas:
 
-                     shard 0    shard 1    shard 2
-        replica 0       0          1          2        Each row all-gathers and reduce-scatters.
-        replica 1       3          4          5        Each column all-reduces.
+                           axis "shard"  ->
+        axis "replicas"    rank 0    rank 1    rank 2     Each row all-gathers and reduce-scatters.
+               |           rank 3    rank 4    rank 5     Each column all-reduces.
+               v
 
     torchrun numbers the ranks of one machine one after another. So a row, which sends the most, can
     lie within one machine, where the links are fast. Only the columns then cross between machines.
@@ -226,14 +227,17 @@ def _build_grid(device_type: str, replicas: int, **axes: int) -> DeviceMesh:
 def apply_prefetch(
     model: nn.Module, *, forward: int = 1, backward: int = 1, blocks: Choice = None
 ) -> None:
-    """Sets up prefetching, in which FSDP2 all-gathers a block while an earlier one still computes.
+    """Makes FSDP2 prefetch: it starts the next block's all-gather while this block computes.
 
     `forward` and `backward` say how many blocks ahead to go. With three blocks, and 1 for both:
 
-        in forward                             in backward
-        the root prefetches block 1            the root prefetches block 3
-        block 1 prefetches block 2             block 3 prefetches block 2
-        block 2 prefetches block 3             block 2 prefetches block 1
+                    while this computes            we all-gather
+        forward     the root's embedding           block 1
+                    block 1                        block 2
+                    block 2                        block 3
+        backward    the root's output layer        block 3
+                    block 3                        block 2
+                    block 2                        block 1
 
     Each block that is prefetched takes the memory of its full weights. `forward=0` turns off the
     prefetch in forward. In backward, FSDP2 always prefetches at least one block, even with
@@ -281,15 +285,19 @@ def apply_recompute(model: nn.Module, mode: str, *, blocks: Choice = None) -> No
         return
     wrap = {"full": _full, "selective": _selective, "reentrant": _reentrant}[mode]
     for block in find_blocks(model, blocks):
-        # BatchNorm updates its running statistics in forward. The second forward must not do so
-        # too.
+        # Every forward updates BatchNorm's running statistics, but a batch must count only once.
         _prevent_double_counting_by_batch_norm(block)
         # We replace the block's `forward` by a new function, which hands the original `forward` to
         # torch's `checkpoint`. The block stays the same module, so its weights keep their names.
         #
-        # FSDP's hooks on the block run before and after `forward`, so they are not repeated.
-        # The second forward needs no all-gather anyway: FSDP has just all-gathered the block's
-        # weights for its backward.
+        # Once you have applied FSDP too, `block(x)` runs three things. Only the second is repeated:
+        #
+        #     1. FSDP's hook, which all-gathers the weights
+        #     2. `checkpoint`, with the original `forward`
+        #     3. FSDP's hook, which frees them
+        #
+        # So recompute adds no all-gather. The second forward runs in the block's backward, for
+        # which FSDP has to all-gather the weights anyway.
         _wrap_forward(block, wrap)
     # A Hugging Face model appends each forward's keys and values to a cache, which is meant for
     # generating text. The second forward would append them again, so we turn that cache off.

@@ -15,7 +15,8 @@ The code here adds three things to those lessons:
 2. Overlap. We start a collective, go on computing, and wait for it later, as in lesson 2.
 3. An ordinary `.grad`. The lessons gave the mean gradient to a separate tensor, where torch's own
    `clip_grad_norm_` would never find it. Here, backward leaves this rank's shard of the mean
-   gradient in the parameter's own `.grad`, as a DTensor. So an ordinary loop works.
+   gradient in the parameter's own `.grad`, so an ordinary loop works. The shard fits there because
+   we make it a DTensor, which reports the full tensor's shape.
 
 To read such a gradient yourself, call its `.full_tensor()` on every rank, or you will see just one
 shard. All ranks must run equally many backwards. In stage 3, they must also call the same blocks in
@@ -102,11 +103,11 @@ class _Bucket:
         self.weights = weights
         self.params = {weight.full for weight in weights}
         self.collectives = _choose_collectives(weights)  # a `_Collectives`, the next class
-        self.shard_buffer = _ShardBuffer(weights)  # it has memory only during an all-gather
+        self.all_gather_buffer = _AllGatherBuffer(weights)
 
     def start_all_gather(self, shards: list[Tensor]) -> Callable[[], None]:
         """Takes this rank's shard of each weight. `finish` then fills in each `weight.full`."""
-        buffer = self.shard_buffer
+        buffer = self.all_gather_buffer
         buffer.pack(shards)
         wait = self.collectives.start_all_gather(buffer.pieces)
 
@@ -118,27 +119,24 @@ class _Bucket:
         return finish
 
     def start_reduce_scatter(
-        self, local_gradients: dict["_Weight", Tensor | None], keep_buffer: bool = False
+        self, local_gradients: dict["_Weight", Tensor | None]
     ) -> Callable[[], dict["_Weight", Tensor]]:
         """Takes each local gradient. `finish` returns this rank's shard of each mean gradient."""
-        buffer = _GradientBuffer(local_gradients)  # packs them, with zeros for any that is None
+        buffer = _ReduceScatterBuffer(local_gradients)  # packs them, with zeros for a None
         wait = self.collectives.start_reduce_scatter(buffer.pieces)
 
         def finish() -> dict[_Weight, Tensor]:
             wait()
             buffer.check_all_ranks_sent_this_bucket()
-            # Our own piece now has the sum over the ranks. To get the mean, we divide it by N.
-            total = buffer.pieces[self.collectives.rank]
-            if keep_buffer:
-                # Dividing in place is faster. But the mean is then a view of the buffer, so all N
-                # pieces of the buffer stay in memory for as long as the mean does.
-                mean = total.div_(self.collectives.ranks)
-            else:
-                # This makes a new tensor, the size of one piece. The buffer can then be freed.
-                mean = total / self.collectives.ranks
-            return buffer.unpack(mean)
+            total = buffer.pieces[self.collectives.rank]  # our own piece, summed over the ranks
+            return buffer.unpack(self.mean_of(total))
 
         return finish
+
+    def mean_of(self, total: Tensor) -> Tensor:
+        # `total` is a view, which keeps all N pieces of the buffer in memory. Dividing it makes a
+        # new tensor that is only one piece long. We keep just that, and so the buffer is freed.
+        return total / self.collectives.ranks
 
 
 class _Collectives:
@@ -196,9 +194,10 @@ def _finish(in_flight: list[Callable[[], None]], leave: int = 0) -> None:
 # So for stage 1, the loop must run the earlier backwards within lesson 5's `no_sync`. A loop that
 # doesn't still gets the right gradient, but it sends as much as stage 2.
 #
-# If the loop decides when we send, then why does `ZeroOptimizer` have an argument `stage`? We use
-# it only to choose `keep_buffer` in `_Bucket.start_reduce_scatter`. Stage 1 has memory for full
-# gradients anyway, so it keeps the buffers, which is faster. Stage 2 must free them.
+# So the argument `stage` changes neither what we send nor the result. It is only about memory. With
+# `stage=2`, we free a bucket's full-size buffer as soon as its reduce-scatter has finished, as in
+# `mean_of` above. With `stage=1`, we skip that copy to save a little time, and the buffer stays
+# until `zero_grad`. The code for that is `_BucketOfStage1`, after the stop.
 
 
 class ZeroOptimizer(Optimizer):
@@ -208,8 +207,8 @@ class ZeroOptimizer(Optimizer):
     `params` may also be parameters, or groups of them, as for any optimizer. In that case, pass
     `model` as well, so that we can copy rank 0's buffers. `defaults` go to `optimizer_class`.
 
-    For stage 1, pass `stage=1`, and also use `no_sync` for all but the last micro-batch. For stage
-    2, pass `stage=2`, and leave `no_sync` out.
+    For stage 1, pass `stage=1`, and use `no_sync` for all but the last micro-batch. For stage 2,
+    pass `stage=2`, and leave `no_sync` out.
 
     A rank updates only its own rows, so `optimizer_class` must update each element without looking
     at the others. SGD and Adam do. An optimizer that needs the whole matrix is refused.
@@ -239,8 +238,8 @@ class ZeroOptimizer(Optimizer):
         if model is not None:
             _copy_from_rank_0(model.buffers(), group)
 
-        # This class is an outer optimizer, which has the full weights. The updates are done by an
-        # inner optimizer. As in lesson 6, the inner one's parameters are only our shards.
+        # There are two optimizers. This class is the outer one, which your loop talks to. It leaves
+        # the updates to an inner one, whose parameters are only our shards, as in lesson 6.
         self._inner = self._make_inner(_param_groups_of_shards(self))
         _take_defaults_from_inner(self)
 
@@ -253,15 +252,14 @@ class ZeroOptimizer(Optimizer):
         # 1. Update our shards. Each is a view, so this changes our own rows of the full weight.
         for weight in self._reducer.weights.values():
             weight.shard.grad = weight.local_tensor_of(weight.full.grad)  # unwraps the DTensor
-        # A scheduler sets the learning rate in this outer optimizer, and a checkpoint looks for
-        # Adam's moments in it too. Neither knows of the inner optimizer. So we hand the rate and
-        # the moments to the inner optimizer before its step, and take the new moments back after
-        # its step.
+        # A scheduler or a checkpoint sees only the outer optimizer. So between steps, that is where
+        # we store the learning rate and our shards of Adam's moments.
         _give_state_to_inner(self)
         self._inner.step()
         _take_state_from_inner(self)
+        # Your loop's `zero_grad` doesn't reach the inner optimizer, so we clear its gradients here.
         for weight in self._reducer.weights.values():
-            weight.shard.grad = None  # so that `zero_grad` can free the gradient's memory
+            weight.shard.grad = None
 
         # 2. All-gather the updated shards, so that every rank has all the new rows.
         in_flight = []
@@ -305,14 +303,14 @@ class _Reducer:
         before_gradient, after_gradient    for each parameter. A bucket is sent when it is ready.
         after_backward                     once, when autograd has finished
 
-    This class has all the hooks that an ordinary loop needs. `ZeroOptimizer` uses
-    `_ReducerForAnyLoop`, which is a subclass that also copes with such things as recompute.
+    This class has all the hooks that a plain training step needs. `ZeroOptimizer` uses
+    `_ReducerForAnyLoop`, a subclass that also copes with rarer loops. It comes after the stop.
     """
 
     def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
         _check_stage(stage)
-        self.group, self.stage = group, stage
-        self.planner = _BucketPlanner(group, bucket_bytes)  # it decides who shares a bucket
+        self.group = group
+        self.planner = _BucketPlanner(group, stage, bucket_bytes)  # it puts weights into buckets
         self.weights = self.planner.weights  # for each parameter, its `_Weight`
         self.buckets: list[_Bucket] = []
         self.sync = True  # False within `no_sync`
@@ -360,7 +358,7 @@ class _Reducer:
     def send(self, bucket: _Bucket) -> None:
         # `take_local_gradient` returns the parameter's `.grad`, and sets `.grad` to None.
         local_gradients = {weight: weight.take_local_gradient() for weight in bucket.weights}
-        finish = bucket.start_reduce_scatter(local_gradients, keep_buffer=self.stage == 1)
+        finish = bucket.start_reduce_scatter(local_gradients)
         del local_gradients  # they are in the buffer now, so this frees them
 
         def finish_and_accumulate() -> None:
@@ -369,7 +367,7 @@ class _Reducer:
                 self.means[weight.full] = weight.accumulate(self.means.get(weight.full), mean)
 
         # This bucket stays in flight while backward goes on. But we do wait for the previous
-        # bucket. Otherwise, on a slow link, buffers would pile up, and stage 2 would save nothing.
+        # bucket. Otherwise the full-size buffers would pile up, and stage 2 would save nothing.
         self.in_flight.append(finish_and_accumulate)
         _finish(self.in_flight, leave=1)
 
@@ -386,11 +384,12 @@ class _Reducer:
 
 # Stage 3
 #
-# As in lesson 8, a full weight now has memory only while it is needed, so the shard can't be a
-# view of it. We therefore keep two parameters for each weight. One is the full weight, which
-# forward and backward use. The other is the shard: a DTensor with memory of its own. We swap the
-# two in and out of the model, so that between steps, `model.parameters()` gives an optimizer the
-# shards. Here is a weight of the first block:
+# As in lesson 8, a full weight now has memory only while it is needed, and our shard has memory of
+# its own. This stage has no `ZeroOptimizer`: you build a plain optimizer from `model.parameters()`.
+# That optimizer must get the shards, so between steps, the model must hold them. We therefore keep
+# two parameters for each weight, and swap them in and out of the model. One is the shard, as a
+# DTensor. The other is the full weight, which forward and backward use. Here is a weight of the
+# first block:
 #
 #     when                   the model has    full weight    full .grad        shard's .grad
 #     after zero_grad        the shard        no memory      None              None
@@ -414,29 +413,24 @@ def apply_zero3(
     A unit is a set of weights that are all-gathered together, in one bucket. Each of `blocks` is a
     unit. All the other weights, such as the embedding and the head, form one more unit: the root.
 
-    To prefetch a unit is to start its all-gather early, while the unit before it still computes.
-    To unshard that unit later, we need only wait for the all-gather to finish. To prefetch, we must
-    know which block comes next, so list `blocks` in the order in which they run. With three blocks,
-    a micro-batch goes like this:
-
-        forward    root       unshard the root and prefetch 1, compute the embedding
-                   block 1    unshard 1 and prefetch 2, compute, reshard 1
-                   block 2    unshard 2 and prefetch 3, compute, reshard 2
-                   block 3    unshard 3, compute
-                   root       compute the head
-        backward   root       compute the head
-                   block 3    prefetch 2, compute, reduce-scatter 3, reshard 3
-                   block 2    unshard 2 and prefetch 1, compute, reduce-scatter 2, reshard 2
-                   block 1    unshard 1, compute
-                   root       compute the embedding
-                   the end    reduce-scatter and reshard 1, and then the root
-
-    Our hooks tell us when a block's backward begins, but not when it ends. Still, block 3's
-    backward has ended by the time that block 2's begins. So it is block 2's hook that
-    reduce-scatters and reshards block 3. No block's backward comes after block 1's, so block 1 must
-    wait for the end.
+    To prefetch a unit is to start its all-gather early, while the model computes something else.
+    When we later unshard that unit, we only have to wait for the all-gather to finish. To prefetch,
+    we must know which block comes next, so list `blocks` in the order in which they run.
 
     Forward reshards neither the root nor the last block, because backward begins with those two.
+    With three blocks, a micro-batch goes like this:
+
+                    first, our hooks                                        then the model computes
+        forward     unshard the root, prefetch 1                            the embedding
+                    unshard 1, prefetch 2                                   block 1
+                    reshard 1, unshard 2, prefetch 3                        block 2
+                    reshard 2, unshard 3                                    block 3, the head
+        backward                                                            the head
+                    prefetch 2                                              block 3
+                    reduce-scatter and reshard 3, unshard 2, prefetch 1     block 2
+                    reduce-scatter and reshard 2, unshard 1                 block 1, the embedding
+                    reduce-scatter and reshard 1, and then the root
+
     With `reshard_after_forward=False`, forward reshards no block at all. That takes more memory,
     but backward then needs no all-gather.
 
@@ -461,13 +455,10 @@ def apply_zero3(
 class _Unit:
     """Does to one unit's weights what lesson 8 did: unshard, reshard and reduce-scatter.
 
-    For each of its weights, the unit has a `_ParameterPair`, whose methods swap the shard and the
-    full weight in and out of the model. The pair's two halves are:
+    The unit keeps the two parameters of each weight in a `_ParameterPair`:
 
-        pair.shard     the shard, which the optimizer updates
-        pair.weight    a `_Weight`, as in stages 1 and 2. The full weight is `pair.weight.full`.
-
-    We don't use the view `pair.weight.shard`, since its memory goes when the full weight's does.
+        pair.shard          the shard, which the optimizer updates
+        pair.weight.full    the full weight. `pair.weight` is the `_Weight` that is in the bucket.
     """
 
     def __init__(self, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
@@ -478,7 +469,7 @@ class _Unit:
 
     @functools.cached_property
     def bucket(self) -> _Bucket:
-        """Made at the first all-gather, along with the full weights."""
+        """All of this unit's weights, in one bucket."""
         return _make_full_weights_and_bucket(self)
 
     def start_all_gather(self) -> None:
@@ -524,7 +515,7 @@ class _Unit:
 class _Hooks:
     """The hooks that carry out the table in `apply_zero3`.
 
-    This class is all that an ordinary loop needs. `apply_zero3` uses `_HooksForAnyLoop`, which is a
+    This class is all that a plain training step needs. `apply_zero3` uses `_HooksForAnyLoop`, a
     subclass that adds `no_sync`, and copes with validation, frozen blocks and skipped blocks.
     """
 
@@ -572,8 +563,8 @@ class _Hooks:
     def pre_backward(self, ran: list[_Unit], position: int) -> None:
         if self.backward.has_just_begun():
             self.backward.call_at_end(self.after_backward)
-        # Backward runs the blocks in reverse. So when it reaches block 2, it has finished block 3,
-        # whose gradients we can now send. And block 1 comes next, so we prefetch that.
+        # Say that backward has just reached block 2. Then it has finished block 3, which is still
+        # `self.current`. So we send block 3's gradients, unshard block 2, and prefetch block 1.
         if self.current:
             self.post_backward(self.current)
         self.current = ran[position]
@@ -713,7 +704,7 @@ def _with_padding(full: Tensor, ranks: int) -> Tensor:
     return full.contiguous()
 
 
-class _ShardBuffer:
+class _AllGatherBuffer:
     """The buffer of a bucket's all-gather. It holds bytes, so the weights' dtypes may differ.
 
     Each piece ends with the tag of the bucket's first weight. A rank that has sent some other
@@ -757,7 +748,7 @@ class _ShardBuffer:
         _check_in_step((self.all_tags == self.own_tag).all())
 
 
-class _GradientBuffer:
+class _ReduceScatterBuffer:
     """The buffer of one reduce-scatter. It is in fp32 or wider, so that no sum can overflow.
 
     Each piece ends with a footer. Here is one, from a rank that has a gradient for A but not for B:
@@ -884,11 +875,24 @@ def _has_local(bucket: _Bucket) -> bool:
     return any(param.grad is not None for param in bucket.params)
 
 
+class _BucketOfStage1(_Bucket):
+    """Divides in place. This is the only thing that `ZeroOptimizer`'s argument `stage` changes.
+
+    That saves making a new tensor. But the mean is then a view of the buffer, so all N pieces of
+    the buffer stay in memory for as long as the mean does. Stage 1 can afford that, because it has
+    memory for full gradients anyway. Stage 2 can't.
+    """
+
+    def mean_of(self, total: Tensor) -> Tensor:
+        return total.div_(self.collectives.ranks)
+
+
 class _BucketPlanner:
     """Groups the parameters that train into buckets, in the order that backward reaches them."""
 
-    def __init__(self, group: dist.ProcessGroup | None, bucket_bytes: int | None) -> None:
+    def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
         self.group = group or _all_ranks()
+        self.bucket_class = _BucketOfStage1 if stage == 1 else _Bucket
         self.mesh_on = functools.cache(functools.partial(DeviceMesh.from_group, self.group))
         # A GPU wants few collectives. On a CPU, small buffers stay in the cache.
         self.bucket_bytes = bucket_bytes or (6 if dist.get_backend(group) == "gloo" else 25) * 2**20
@@ -920,7 +924,7 @@ class _BucketPlanner:
                 members.append(weight)
                 size += weight.full.nbytes
                 if size >= self.bucket_bytes or weight is weights[-1]:
-                    self.buckets.append(_Bucket(members))
+                    self.buckets.append(self.bucket_class(members))
                     members, size = [], 0
         return self.buckets
 
@@ -1272,7 +1276,11 @@ def _trains(unit: _Unit) -> bool:
 
 
 class _ParameterPair:
-    """One weight of stage 3: its shard, its full weight, and where the model keeps it."""
+    """One weight of stage 3: its shard, its full weight, and where the model keeps it.
+
+    `self.weight` has a `shard` too, but that is a view of the full weight, and loses its memory
+    whenever the full weight does. `self.shard` is the one that lasts.
+    """
 
     shard: Any
 

@@ -17,11 +17,12 @@ every rank must make, in the same order. Each waits for the rest, so a missed ca
 
 Look at the middle three rows: an all-reduce is a reduce-scatter followed by an all-gather. Each of
 those cuts the tensor into N pieces, and a rank sends N-1 pieces. So in an all-reduce a rank sends
-less than twice the tensor, however many ranks there are.
+less than twice the tensor, however many ranks there are. In an all-to-all, a rank also sends N-1
+pieces. A broadcast must deliver N-1 copies of the tensor, which is N-1 pieces per rank on average.
 
-The output's "ideal" bytes are worked out in that way, from the collectives that we saw run. Only
-lesson 4, which builds a collective from single sends, can count them. A library may send more.
-Ours for CPUs, gloo, runs a reduce-scatter as a whole all-reduce, at twice the ideal bytes.
+The lessons record which collectives they call, and print the bytes that this rule gives for them.
+We call those the "ideal" bytes, because a library may send more. Ours for CPUs, gloo, runs a
+reduce-scatter as a whole all-reduce, at twice the ideal bytes.
 
 Assumes that the tensor has the same shape on every rank, and that it splits into N equal pieces.
 """

@@ -53,8 +53,9 @@ def pass_on(leaving: Tensor) -> Tensor:
 def ring_all_reduce(tensor: Tensor) -> None:
     """Replaces `tensor` by its sum over the ranks.
 
-    A rank starts by sending piece rank - 1, as in the picture. The rank before does the same, so
-    what arrives is piece rank - 2. In every hop, we send on the piece that arrived in the last.
+    A rank starts by sending piece rank - 1. The numbers wrap around, so rank 0 sends the last
+    piece, as in the picture. The rank before us starts in the same way, so what arrives is piece
+    rank - 2. In every later hop, we send on the piece that has just arrived.
     """
     pieces = tensor.view(-1).chunk(N)  # views, so writing to them writes to `tensor`
     for hop in range(N - 1):  # reduce-scatter: afterwards, pieces[rank] is the sum over all ranks

@@ -75,7 +75,8 @@ def train(mean_of_means: bool) -> tuple[list[Tensor], meters.Meter]:
 
 wrong, _ = train(mean_of_means=True)
 right, meter = train(mean_of_means=False)
-# For each token, a block keeps 24 + 48 + 48 numbers, and the loss 24. That is 2,016 bytes in all.
+# For each token, a block keeps its input (24 numbers), and GELU's input and output (48 each). The
+# loss keeps 24 more. With 4 blocks and 4 bytes to a number, that is (4 x 120 + 24) x 4 = 2,016.
 meters.expect_at_most("bytes of activations", max(meter.activations), "2,016 * 4 tokens", 2016 * 4)
 meter.check_held("16", 16)
 meter.check_sent({"all-reduce": 1})
@@ -110,8 +111,9 @@ for uses_no_sync in (False, True):
     meter = meters.Meter(model, optimizer)
     for step in meter.steps():
         inputs, labels = padded_batch(step)
-        # We must again divide by all ranks' real tokens, which this time we count directly. The
-        # hooks take a mean over the ranks, and so do a part of that division for us: the part by N.
+        # We must again divide by all ranks' real tokens. `labels` is still the whole batch, so we
+        # can count them with no all-reduce. The hooks will divide by N, because they take a mean.
+        # So here we divide by only tokens / N.
         divisor = (labels != PADDING).sum() / N
         xs, ys = inputs.chunk(N)[rank].split(SEQ), labels.chunk(N)[rank].split(SEQ)
         optimizer.zero_grad()

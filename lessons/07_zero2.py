@@ -15,8 +15,8 @@ gradient then lives for only a moment (Rajbhandari et al. 2019, arXiv:1910.02054
 There is a price. No full gradient is left to accumulate in, so every micro-batch must
 reduce-scatter its own gradients, and those add up in the shard.
 
-A rank holds 4 + 12/N bytes per parameter. (The paper counts 16-bit weights, and so has this formula
-for its stage 1. Lesson 23 reconciles the two.)
+A rank holds 4 + 12/N bytes per parameter. (If you read the paper, you will find other formulas,
+because it trains in 16 bits. Lesson 23 derives those.)
 It sends as much as DDP if a step has one micro-batch. Each extra one adds half an all-reduce.
 Assumes that N divides each weight's rows, that every weight is used, and that no token is padding.
 """

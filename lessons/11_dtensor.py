@@ -12,7 +12,8 @@ and for each axis of the mesh a placement, which says what the ranks along that 
     Partial()      tensors of the same shape. Add them up to get the full tensor.
 
 Here is lesson 10's gradient, (1, 2, 2, 4), on its way through HSDP. Ranks 0 and 1 are one replica,
-and ranks 2 and 3 the other. Every row stands for that same full tensor:
+and ranks 2 and 3 the other. We name the mesh's two axes "replicas" (between the replicas) and
+"shard" (within one). Every row stands for that same full tensor:
 
     replicas     shard        rank 0    rank 1    rank 2    rank 3    we get here by
     Partial      Partial      1 0 0 1   0 1 0 1   0 1 1 1   0 0 1 1   backward, on a rank's tokens
@@ -22,13 +23,14 @@ and ranks 2 and 3 the other. Every row stands for that same full tensor:
 
 `redistribute` takes a DTensor from one row to another. We name the placements that we want, and it
 picks the collective. To go back from the last row to the third needs none: a rank drops a half.
-HSDP itself stops at the third row, which is how FSDP2 holds each weight and each gradient.
+HSDP itself stops at the third row. That is how torch's own HSDP holds each weight and gradient.
 
 An operation on a DTensor runs on the local tensors, and works out its result's placements. That is
 why torch's own Adam can update shards. It is also a trap. `gradient.norm()` of the third row is a
 DTensor with a kind of Partial placement: each rank has the norm of its own shard, and those have
-yet to be combined. `.item()` sends nothing, and just reads the local number. So it gives 2.24 or
-4.47, with no error, where the true norm is 5. Call `.full_tensor()` first, on every rank.
+yet to be combined, as the root of the sum of their squares. `.item()` sends nothing, and just reads
+the local number. So it gives 2.24 or 4.47, with no error, where the true norm is 5. Call
+`.full_tensor()` first, on every rank.
 
 A rank holds its local tensor. It sends something only when a placement has to change.
 Assumes 4 ranks, and that 2 divides each weight's rows.

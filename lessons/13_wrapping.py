@@ -99,8 +99,9 @@ for wrap in (fsdp1, fsdp2):
 common.finish()
 
 # The real version: `parallel.apply_fsdp2` and `parallel.apply_fsdp1`, which find the blocks for
-# you, and refuse a weight that two units share. A real peak also has a prefetched unit, and buffers
-# to send. Use FSDP2 for new code: its parameters keep their shapes.
+# you, and refuse a weight that two units share. Our meter leaves out the collectives' buffers,
+# such as that of a prefetched unit, so a real peak is higher. Use FSDP2 for new code: its
+# parameters keep their shapes.
 #
 # Try: replace `model[index] = wrap(block)` with `pass`. Training works as before, and the bytes at
 # the update are the same. But the peak is that of one unit, and the check fails.
