@@ -183,6 +183,8 @@ def start(*command, cwd=ROOT, env=None, stdout=subprocess.PIPE):
     """Starts `python ...` or `torchrun ...` on the CPU, with this test run's interpreter."""
     program, *rest = map(str, command)
     launcher = {"python": [], "torchrun": ["-m", "torch.distributed.run"]}[program]
+    if program == "torchrun" and "--master-port" not in rest:
+        launcher.append("--standalone")  # a free port. torch 2.11 would always take 29500.
     env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **(env or {})}
     return subprocess.Popen(
         [sys.executable, *launcher, *rest],
