@@ -159,7 +159,8 @@ def apply_fsdp2(
     # reshard the root after forward, since the first thing that backward needs is the output layer.
     fully_shard(model, **options)
 
-    # So it is backward that reshards the root. A validation has no backward, so there we do it.
+    # FSDP2 reshards the root only in backward. A validation has no backward, and would leave the
+    # root's full weights in the model. So after such a forward, we reshard the root ourselves.
     _keep_sharded_between_steps(model)
     _allow_unused_weights(model, units, mesh, find_unused)
 

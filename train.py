@@ -99,6 +99,7 @@ def train(job: "Job", corpus: data.Corpus, resume_from: Path | None = None) -> N
             # If a gradient has an inf or a NaN, `job.step` skips the update. That may be bad luck
             # with one batch, so we go on. But it may also mean that earlier updates have ruined the
             # weights, so we don't save now. After ten such steps in a row, `check` ends the run.
+            # (In float16, a gradient that overflows now and then is normal, and doesn't count.)
             is_finite = divergence.check(step, metrics["loss"], metrics["skipped"])
             wants_to_save = must_stop or config.is_due(step, config.save_every)
             if config.out and wants_to_save and is_finite:  # `out` is the folder for checkpoints

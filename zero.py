@@ -195,9 +195,9 @@ def _finish(in_flight: list[Callable[[], None]], leave: int = 0) -> None:
 # doesn't still gets the right gradient, but it sends as much as stage 2.
 #
 # So the argument `stage` changes neither what we send nor the result. It is only about memory. With
-# `stage=2`, we free a bucket's full-size buffer as soon as its reduce-scatter has finished, as in
-# `mean_of` above. With `stage=1`, we skip that copy to save a little time, and the buffer stays
-# until `zero_grad`. The code for that is `_BucketOfStage1`, after the stop.
+# `stage=2`, `mean_of` above puts the mean into a new, small tensor, and the bucket's full-size
+# buffer is freed. With `stage=1`, we leave the mean in the buffer, which saves a little time. The
+# buffer then stays until `zero_grad`. The code for that is `_BucketOfStage1`, which you can skip.
 
 
 class ZeroOptimizer(Optimizer):
@@ -304,7 +304,7 @@ class _Reducer:
         after_backward                     once, when autograd has finished
 
     This class has all the hooks that a plain training step needs. `ZeroOptimizer` uses
-    `_ReducerForAnyLoop`, a subclass that also copes with rarer loops. It comes after the stop.
+    `_ReducerForAnyLoop`, a subclass that also copes with rarer loops. You can skip that one.
     """
 
     def __init__(self, group: Any, stage: int, bucket_bytes: int | None) -> None:
