@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import standin
 import torch
+import torch.distributed as dist
 
 import device
 import parallel
@@ -142,9 +142,10 @@ def run_script(ranks, path, *argv, cwd=ROOT, deadline=DEADLINE):
 
     Returns the ranks' exit codes, and all that they printed.
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    # Like torchrun, we run the ranks' store. Its port is then ours from the moment it is chosen.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    env["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     command = [str(word) for word in (path, *argv)]
     with tempfile.NamedTemporaryFile("r") as output:
         workers = [

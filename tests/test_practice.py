@@ -68,6 +68,16 @@ def test_a_fresh_exercise_fails_for_its_own_reason(name, mark):
         assert re.search(rf"Line \d+ of {name}.py:\n +{re.escape(STUB)}\nNotImpl", verdict), verdict
 
 
+def test_no_other_program_can_take_the_port_on_which_the_ranks_meet(mark):
+    start = "rank, N = common.start()"
+    take_the_port = (
+        "import contextlib, os, socket\n"
+        "with contextlib.suppress(OSError):\n"
+        "    other = socket.create_server(('127.0.0.1', int(os.environ['MASTER_PORT'])))\n"
+    )
+    assert mark("ddp", start, take_the_port + start, solved=True) == ""
+
+
 def body(*lines):
     return "\n    ".join(lines)
 

@@ -381,9 +381,16 @@ def test_exported_weights_open_anywhere_and_start_a_run(tmp_path):
     torch.testing.assert_close(torch.load(second), weights, rtol=0, atol=0)
 
 
-def test_two_nodes_and_a_resume_on_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+@pytest.fixture
+def port():
+    """While we hold this port, Linux hands it to nobody, but torchrun may still ask for it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def test_two_nodes_and_a_resume_on_one(tmp_path, port):
     argv = f"{TINY} --steps 4 --save-every 2 --out {tmp_path}"
     cluster = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     nodes = [

@@ -13,13 +13,13 @@ import os
 import re
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from numbers import Real
 from pathlib import Path
@@ -145,9 +145,7 @@ def _run(path: Path, body: Callable, ranks: int) -> tuple[list[str], list[str], 
     context: Any = multiprocessing.get_context(
         "forkserver" if needs_torch and CAN_FORK else "spawn"
     )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         arguments = [(body, path.resolve(), folder, env | {"RANK": str(r)}) for r in range(ranks)]
@@ -272,7 +270,26 @@ def _as_lesson(path: Path, progress: Callable[[], None], report: Callable[[str],
     watchdog.PATIENCE = PATIENCE
     torch.set_num_threads(1)
     progress()
-    runpy.run_path(str(path), run_name="__main__")
+    with _store_as_under_torchrun():
+        runpy.run_path(str(path), run_name="__main__")
+
+
+@contextmanager
+def _store_as_under_torchrun() -> Iterator[None]:
+    """Runs the store through which the ranks find one another, and tells them its port.
+
+    If we chose a free port beforehand, another program might take it before the store did. So rank
+    0 starts the store on any free port, and the other ranks then read the number from a file.
+    """
+    import torch.distributed as dist
+
+    file = dist.FileStore(str(Path(tempfile.gettempdir(), "port")))  # in the ranks' own folder
+    if os.environ["RANK"] == "0":
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True)
+        file.set("port", str(store.port))
+    os.environ["MASTER_PORT"] = file.get("port").decode()  # waits until rank 0 has set it
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # so torch starts no store of its own
+    yield
 
 
 def _as_formula(path: Path, progress: Callable[[], None], report: Callable[[str], None]) -> None:
