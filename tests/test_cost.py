@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import runpy
 import shlex
 from dataclasses import replace
 
@@ -98,6 +99,29 @@ def test_the_docs_give_the_true_distance_from_torchtitan():
         assert "{:.0%} and {:.0%}".format(*excess) in page
 
 
+def test_the_docs_give_the_true_distance_from_torchtitan_on_a100s():
+    """The runs are from torchtitan's docs/performance.md of 2024. We leave out the two that
+    recompute only some of the layers, which cost.py can't estimate."""
+    llama2_13b = cost.Shape(40, 5120, 13824, 40, 40, vocab_size=32000, seq_len=4096)
+    llama2_70b = cost.Shape(80, 8192, 28672, 64, 8, vocab_size=32000, seq_len=4096)
+    llama3_70b = replace(llama2_70b, vocab_size=128256, seq_len=8192)
+    runs = [  # the model, a rank's sequences, recompute, and a rank's tokens a second
+        (llama2_13b, 2, "none", 2162),
+        (llama2_13b, 2, "selective", 1904),
+        (llama2_70b, 1, "selective", 355),
+        (llama2_70b, 2, "full", 353),
+        (LLAMA_8B, 1, "selective", 2973),
+        (llama3_70b, 1, "full", 331),
+    ]
+    errors = []
+    for shape, sequences, recompute, measured in runs:
+        layout = cost.Layout(64, 64 * sequences, recompute=recompute)
+        estimate = cost.estimate(shape, layout, cost.CLUSTERS["a100"])
+        errors.append(estimate.tokens_per_second / measured - 1)
+    page = (ROOT / "docs" / "performance.md").read_text()
+    assert f"From {-min(errors):.0%} too low to {max(errors):.0%} too high" in page
+
+
 def test_the_docs_give_the_scores_of_the_published_runs():
     _, out = run_script(1, ROOT / "scripts" / "score_cost.py")
     assert f"```text\n{out}```" in (ROOT / "docs" / "performance.md").read_text()
@@ -175,6 +199,14 @@ def test_memory_and_bytes_agree_with_a_dry_run(argv):
         assert dry["note"].endswith("of this peak.")
     for name, size in dry["sent"].items():
         assert estimate["sent"].get(name, 0) == pytest.approx(size, abs=dry["sent"]["total"] / 1e3)
+
+
+def test_the_docs_give_the_peaks_of_llama_8b_as_score_memory_finds_them():
+    script = runpy.run_path(str(ROOT / "scripts" / "score_memory.py"))
+    model, *values = next(job for job in script["JOBS"] if job[:2] == ("8B", 8))
+    estimate, peak = script["peaks"](model, dict(zip(script["COLUMNS"], values, strict=True)))
+    page = (ROOT / "docs" / "performance.md").read_text()
+    assert f"estimate is {estimate / 1e9:.0f} GB and the dry run's peak is {peak / 1e9:.0f}" in page
 
 
 def test_a_dry_run_shows_progress_and_names_what_the_estimate_lacks(capsys):
