@@ -289,7 +289,7 @@ def _store_as_under_torchrun() -> Iterator[None]:
         file.set("port", str(store.port))
     os.environ["MASTER_PORT"] = file.get("port").decode()  # waits until rank 0 has set it
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # so torch starts no store of its own
-    yield
+    yield  # the store runs for as long as `store` refers to it, which is until the lesson ends
 
 
 def _as_formula(path: Path, progress: Callable[[], None], report: Callable[[str], None]) -> None:
