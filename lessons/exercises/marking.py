@@ -278,12 +278,16 @@ def _as_lesson(path: Path, progress: Callable[[], None], report: Callable[[str],
 def _store_as_under_torchrun() -> Iterator[None]:
     """Runs the store through which the ranks find one another, and tells them its port.
 
+    The store is a small server. Each rank leaves its address there, and reads those of the others.
+    torchrun runs it in the parent process, but our parent does not import torch, so rank 0 runs it.
+
     If we chose a free port beforehand, another program might take it before the store did. So rank
     0 starts the store on any free port, and the other ranks then read the number from a file.
     """
     import torch.distributed as dist
 
-    file = dist.FileStore(str(Path(tempfile.gettempdir(), "port")))  # in the ranks' own folder
+    # `_rank` has made the temporary folder one that only the ranks of this run share.
+    file = dist.FileStore(str(Path(tempfile.gettempdir(), "port")))
     if os.environ["RANK"] == "0":
         store = dist.TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True)
         file.set("port", str(store.port))
